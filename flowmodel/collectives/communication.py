@@ -7,8 +7,8 @@
 A solution depends on neither the size nor a fitted constant, so the solver keeps it for all of them.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,12 +21,13 @@ from flowmodel.collectives.nccl.library import Library
 from flowmodel.collectives.pattern import NOTHING, Choice, CollectivePattern
 from flowmodel.collectives.plan import Plan
 from flowmodel.collectives.siblings import equal_rows
+from flowmodel.collectives.solved import SolvedChoice
 from flowmodel.collectives.solver import SolvedSizes, Solver, fingerprint
-from flowmodel.collectives.timing import IDLE, LibraryCosts, TimeModel, time_model, undominated
-from flowmodel.errors import InputError
+from flowmodel.collectives.timing import IDLE, LibraryCosts, TimeModel, time_model
+from flowmodel.errors import InputError, collected_warnings, warn
 from flowmodel.memo import Memo
 
-_KEPT_TIME_MODELS = 1000
+_KEPT_CHOICES = 64
 _KEPT_COSTS = 100_000  # groups' worth
 _IDLE = np.array(IDLE)[:, None]
 MAX_BYTES = 1e30
@@ -45,72 +46,78 @@ class SizeCurve:
 
 
 def _groups(cost: Cost) -> int:
-    return len(cost.seconds) + 100
+    return len(cost.solved.chosen) + 2000
+
+
+class PricedPattern:
+    """A pattern under one set of constants, with what its communications share whatever their seeds."""
+
+    def __init__(self, pattern: CollectivePattern, library: Library, method: Method) -> None:
+        self.pattern, self._library, self._method = pattern, library, method
+        self.unseeded: dict[Hashable, tuple[SolvedChoice, list[str]]] = {}  # each with its warnings
+        self._table, self._priced = np.repeat(_IDLE, len(pattern.options) + 1, axis=1), {-1}
+
+    def library_costs(self, chosen: Ints) -> LibraryCosts:
+        """Only the chosen options are priced, so only their constants are read. One for all gives numbers."""
+        used = [each - 1 for each in np.bincount(chosen.ravel() + 1).nonzero()[0].tolist()]
+        for option in set(used) - self._priced:
+            self._table[:, option] = self._library.terms(*self.pattern.options[option], self._method)
+            self._priced.add(option)
+        return LibraryCosts(*self._table[:, used[0] if len(used) == 1 else chosen])
 
 
 class Communication:
-    """A pattern under one set of constants. Keep it to time many sizes without finding the groups again."""
+    """A priced pattern on one network. Keep it to time many sizes without finding the groups again."""
 
-    def __init__(
-        self,
-        pattern: CollectivePattern,
-        solver: Solver,
-        library: Library,
-        method: Method,
-        parts: int = 1,
-    ) -> None:
-        self._pattern, self._solver, self._parts = pattern, solver, parts
-        self._apart = {parts: self}
-        self._library, self._method = library, method
-        self._table, self._priced = np.repeat(_IDLE, len(pattern.options) + 1, axis=1), {-1}
-        self._costs: Memo[Cost] = Memo(_KEPT_COSTS, _groups)
-        self._models: Memo[list[list[TimeModel]]] = Memo(_KEPT_TIME_MODELS)
+    def __init__(self, priced: PricedPattern, solver: Solver, parts: int = 1) -> None:
+        self._priced, self._pattern, self._solver, self._parts = priced, priced.pattern, solver, parts
+        self._library_costs = priced.library_costs
+        self._apart: dict[int, Communication] = {}
+        self._choices: Memo[SolvedChoice] = Memo(_KEPT_CHOICES)
 
     def apart(self, parts: int) -> "Communication":
         """Return the same communication with each of so many equal runs of its groups alone on the links."""
+        if parts == self._parts:
+            return self
         if parts not in self._apart:
-            self._apart[parts] = Communication(
-                self._pattern, self._solver, self._library, self._method, parts
-            )
+            self._apart[parts] = Communication(self._priced, self._solver, parts)
         return self._apart[parts]
+
+    def solved(self, size: float) -> SolvedChoice:
+        """Return the groups' choices at one size, solved."""
+        if not 0 <= size <= MAX_BYTES:
+            _sizes(size)
+        timed = len(self._pattern.rivals)
+        key = self._choose(np.array([[size]], float)).tobytes() if timed else self._pattern.picks(size)
+        return self._choices.get(key, partial(self._shared_or_solved, (key, self._parts), size))
+
+    def _shared_or_solved(self, key: Hashable, size: float) -> SolvedChoice:
+        if (entry := self._priced.unseeded.get(key)) is None:
+            with collected_warnings() as warnings:
+                entry = self._solve(np.array(size, float)), warnings
+            if not entry[0].seeded:
+                self._priced.unseeded[key] = entry
+        for message in entry[1]:
+            warn(message)
+        return entry[0]
+
+    def _solve(self, sizes: Floats) -> SolvedChoice:
+        pattern, chosen = self._pattern, self._choose(sizes.reshape(-1, 1))[:, 0]
+        solution = self._solver.solve(pattern, chosen, sizes if sizes.ndim else 1.0, self._parts)
+        return SolvedChoice(chosen, pattern.choice, self._library_costs(chosen), solution, self._solver)
 
     def cost(self, size: ArrayLike) -> Cost:
         """Return each group's time and traffic. `size` is in bytes, for all groups or for each."""
-        key = size if isinstance(size, float | int) else fingerprint(_sizes(size))
-        return self._costs.get(key, partial(self._cost, size))
+        if isinstance(size, float | int) or not (sizes := _sizes(size)).ndim:
+            one = float(size if isinstance(size, float | int) else sizes)
+            return Cost(self.solved(one), one)
+        if sizes.shape != (groups := self._pattern.groups,):
+            raise InputError(f"There are {sizes.size} sizes for {groups} groups. Give one, or one each.")
+        return self._uneven.get(fingerprint(sizes), lambda: Cost(self._solve(sizes), sizes))
 
-    def _cost(self, size: ArrayLike) -> Cost:
-        pattern, sizes = self._pattern, _sizes(size)
-        if sizes.ndim and sizes.shape != (pattern.groups,):
-            raise InputError(
-                f"There are {sizes.size} sizes for {pattern.groups} groups. Give one, or one each."
-            )
-        each = np.broadcast_to(sizes, pattern.groups)
-        chosen = self._choose(sizes.reshape(-1, 1))[:, 0]
-        solution = self._solver.solve(pattern, chosen, each if sizes.ndim else 1.0, self._parts)
-        terms = self._library_costs(chosen)
-        model = time_model(terms, solution.busy, solution.link_latency, solution.queue_s)
-        seconds, steady = model.seconds(each), each * model.per_byte
-        seconds.flags.writeable = False
-
-        def on_links() -> Floats:
-            free = terms._replace(kernel_cost=0.0)
-            return np.asarray(
-                each * time_model(free, solution.busy, solution.link_latency, solution.queue_s).per_byte
-            )
-
-        return Cost(
-            seconds,
-            steady,
-            on_links,
-            each * terms.kernel_cost,
-            each,
-            np.broadcast_to(terms.inflation, pattern.groups),
-            chosen,
-            pattern.choice,
-            solution,
-            self._solver,
-        )
+    @cached_property
+    def _uneven(self) -> Memo[Cost]:
+        return Memo(_KEPT_COSTS, _groups)
 
     def planned(self, size: float) -> list[tuple[Plan, Ints, LibraryCosts]]:
         """Return each plan that some of its siblings run at a size, their rows, and the library's costs."""
@@ -132,30 +139,11 @@ class Communication:
 
     def time(self, size: ArrayLike) -> float:
         """Return the seconds of the slowest group."""
-        return self._slowest(size, 1)[0] if isinstance(size, float | int) else self.cost(size).time_s
+        return self.slowest(size)[0] if isinstance(size, float | int) else self.cost(size).time_s
 
-    def slowest(self, size: float, parts: int = 1) -> Floats:
+    def slowest(self, size: float, parts: int = 1) -> list[float]:
         """Return the seconds of the slowest group in each of `parts` equal runs of the groups."""
-        return np.array(self._slowest(size, parts))
-
-    def _slowest(self, size: float, parts: int) -> list[float]:
-        """Sizes that choose alike share their time models, so most calls use no array at all."""
-        if not 0 <= size <= MAX_BYTES:
-            _sizes(size)
-        size = float(size)
-        timed = len(self._pattern.rivals)
-        key = self._choose(np.array([[size]])).tobytes() if timed else self._pattern.picks(size), parts
-        models = self._models.get(key, lambda: self._slowest_models(size, parts))
-        return [max([model.seconds(size, max, min) for model in part], default=0.0) for part in models]
-
-    def _slowest_models(self, size: float, parts: int) -> list[list[TimeModel]]:
-        chosen = self._choose(np.array([[size]]))[:, 0]
-        solution = self._solver.solve(self._pattern, chosen, parts=self._parts)
-        model = time_model(
-            self._library_costs(chosen), solution.busy, solution.link_latency, solution.queue_s
-        )
-        fields = [np.broadcast_to(field, len(chosen)).reshape(parts, -1) for field in model]
-        return [undominated(np.array(part).T) for part in zip(*fields, strict=True)]
+        return self.solved(size).slowest(float(size), parts)
 
     def curve(self, sizes: ArrayLike) -> SizeCurve:
         """Return the slowest group's time and choice when every group runs each size in turn."""
@@ -200,15 +188,6 @@ class Communication:
         table = np.array([np.broadcast_arrays(*model) for model in models])
         return TimeModel(*table.swapaxes(0, 1)[:, :, None])
 
-    def _library_costs(self, chosen: Ints) -> LibraryCosts:
-        """Only the chosen options are priced, so only their constants are read. One for all gives numbers."""
-        options = self._pattern.options
-        used = np.flatnonzero(np.bincount(chosen.ravel() + 1)) - 1
-        for option in set(used.tolist()) - self._priced:
-            self._table[:, option] = self._library.terms(*options[option], self._method)
-            self._priced.add(option)
-        return LibraryCosts(*self._table[:, used[0] if len(used) == 1 else chosen])
-
 
 class PartialCommunication(Communication):
     """A share of another communication's bytes and of its time, latency included."""
@@ -219,11 +198,15 @@ class PartialCommunication(Communication):
     def apart(self, parts: int) -> Communication:
         return PartialCommunication(self._whole.apart(parts), self._share)
 
-    def cost(self, size: ArrayLike) -> Cost:
-        return self._whole.cost(size).scaled(self._share)
+    def solved(self, size: float) -> SolvedChoice:
+        return self._whole.solved(size)
 
-    def _slowest(self, size: float, parts: int) -> list[float]:
-        return [seconds * self._share for seconds in self._whole._slowest(size, parts)]
+    def cost(self, size: ArrayLike) -> Cost:
+        whole = self._whole.cost(size)
+        return replace(whole, share=whole.share * self._share)
+
+    def slowest(self, size: float, parts: int = 1) -> list[float]:
+        return [seconds * self._share for seconds in self._whole.slowest(size, parts)]
 
 
 def _sizes(size: ArrayLike) -> Floats:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from flowmodel.arrays import Floats
 from flowmodel.collectives.algorithms import ALGORITHMS, algorithm_for, candidates, phases_of
-from flowmodel.collectives.communication import Communication
+from flowmodel.collectives.communication import Communication, PricedPattern
 from flowmodel.collectives.cost import Cost
 from flowmodel.collectives.method import PROTOCOLS, Method
 from flowmodel.collectives.nccl.library import Library
@@ -34,7 +34,7 @@ _AUTO = Method()
 _ONE_SEND = sends(0, 1, 1.0)
 
 
-def _weight(entry: tuple[Communication, int]) -> int:
+def _weight(entry: tuple[object, int]) -> int:
     return entry[1]
 
 
@@ -57,7 +57,7 @@ class CollectiveNetwork(Network):
 
     def _build(self, fabric: Fabric) -> None:
         super()._build(fabric)
-        self._solver = Solver(self)
+        self._solver, self._lean = Solver(self), False
         self._tuners = {node: Tuner(node, self.technology, self.ideal) for node in fabric.node_types}
         self._patterns: Memo[CollectivePattern] = Memo(_KEPT_ENTRIES, CollectivePattern.weight)
         self._use(self.constants)
@@ -68,6 +68,10 @@ class CollectiveNetwork(Network):
             node: Library(node, self.technology, tuner, constants, self.socket_rate)
             for node, tuner in self._tuners.items()
         }
+        self._priced: Memo[tuple[PricedPattern, int]] = Memo(_KEPT_ENTRIES, _weight)  # shared by all seeds
+        self._forget()
+
+    def _forget(self) -> None:
         self._timed: Memo[tuple[Communication, int]] = Memo(_KEPT_ENTRIES, _weight)
 
     def with_constants(self, constants: Constants) -> Self:
@@ -80,8 +84,8 @@ class CollectiveNetwork(Network):
 
     def _reseed(self, seed: int, lean: bool = False) -> None:
         super()._reseed(seed)
-        self._solver = self._solver.reseeded(self, lean)
-        self._use(self.constants)
+        self._solver, self._lean = self._solver.reseeded(self, lean), lean
+        self._forget()
 
     @property
     def solves(self) -> int:
@@ -160,7 +164,7 @@ class CollectiveNetwork(Network):
             timed = method.algorithm != "auto" or (spans and self._solver.hardware.direct)
             return CollectivePattern(tuner, groups, offers, method.exact, timed)
 
-        def time() -> tuple[Communication, int]:
+        def price() -> tuple[PricedPattern, int]:
             # Among nodes of several types, the library is taken to behave as on the slowest.
             node = self.fabric.node
             if self.fabric.other_nodes and sized:
@@ -168,7 +172,11 @@ class CollectiveNetwork(Network):
                 check_gpus(gpus[:, None], self.fabric.gpus)
                 node = self.fabric.slowest_node(gpus)
             pattern = self._patterns.get(key, lambda: lay_out(self._tuners[node]))
-            return Communication(pattern, self._solver, self._libraries[node], method), pattern.weight()
+            return PricedPattern(pattern, self._libraries[node], method), pattern.weight()
+
+        def time() -> tuple[Communication, int]:
+            priced, weight = self._priced.get((key, self._lean), price)
+            return Communication(priced, self._solver), weight
 
         return self._timed.get(key, time)[0]
 

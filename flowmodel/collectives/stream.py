@@ -7,25 +7,37 @@ tree carries the stream once, however many GPUs lie below it.
 import copy
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from flowmodel.arrays import Floats, Ints
 from flowmodel.collectives.columns import Routed
 from flowmodel.collectives.communication import Communication
-from flowmodel.collectives.cost import Cost
 from flowmodel.collectives.network import CollectiveNetwork
 from flowmodel.collectives.pattern import Choice
+from flowmodel.collectives.solved import SolvedChoice
 from flowmodel.collectives.solver import Solution, SolvedPhase
+from flowmodel.collectives.timing import LibraryCosts
 from flowmodel.errors import InputError, UnreachableError
 from flowmodel.fabric import HOST, SCALE_OUT, SCALE_UP, Fabric, RouteRequest
 from flowmodel.fabric.arrays import CPU
 
 _CHOICE, _COPY = Choice("stream", "simple", 1), Choice("copy", "simple", 1)
+_ONLY_LINKS = LibraryCosts(link_share=1.0)
 
 
-class Stream(Communication):
+class _Plain(Communication):
+    """A transfer with no choice to make, which takes the latency and the time of its links, and no more."""
+
+    def _use(self, choice: Choice, solution: Solution) -> None:
+        chosen = np.zeros(len(solution.queue_s), np.int64)
+        self._solved = SolvedChoice(chosen, lambda *_: choice, _ONLY_LINKS, solution, self._solver)
+
+    def solved(self, size: float) -> SolvedChoice:
+        return self._solved
+
+
+class Stream(_Plain):
     """For each byte of size, `down` bytes reach every GPU while `up` bytes leave it. Both are at most 1."""
 
     def __init__(self, gpus: Ints, down: float, up: float, network: CollectiveNetwork) -> None:
@@ -46,32 +58,14 @@ class Stream(Communication):
         offer, busy = network.transport.shape(routed.matrix, latency, routed.weight), np.zeros((3, 3, 1))
         loads = offer.matrix.tocoo()
         busy[SCALE_OUT, SCALE_OUT] = max((loads.data / network.capacity[loads.row]).max(), 1 / offer.limit[0])
-        self._solution = Solution(
-            (SolvedPhase(routed, offer, np.ones(1), busy[SCALE_OUT, SCALE_OUT]),),
-            busy,
-            np.tile(latency, (3, 1)),
-            np.zeros(1),
-        )
+        phase = SolvedPhase(routed, offer, np.ones(1), busy[SCALE_OUT, SCALE_OUT])
+        self._use(_CHOICE, Solution((phase,), busy, np.tile(latency, (3, 1)), np.zeros(1)))
 
     def apart(self, parts: int) -> Communication:
         return self
 
-    def cost(self, size: ArrayLike) -> Cost:
-        solution, amount = self._solution, np.array([size], float)
-        steady = amount * self._solution.busy[SCALE_OUT, SCALE_OUT]
-        sizes = lambda: steady, np.zeros(1), amount, np.ones(1), np.zeros(1, np.int64)
-        return Cost(
-            steady + solution.link_latency[0], steady, *sizes, lambda *_: _CHOICE, solution, self._solver
-        )
 
-    def time(self, size: ArrayLike) -> float:
-        return self.cost(size).time_s
-
-    def slowest(self, size: float, parts: int = 1) -> Floats:
-        return self.cost(size).seconds
-
-
-class Copies(Communication):
+class Copies(_Plain):
     """For each byte of size, every GPU's copy engines send `out` bytes and fetch `back` bytes.
 
     The other end is its host's memory, or spread evenly over the `pool` GPUs of its scale-up domain. Each GPU
@@ -95,9 +89,9 @@ class Copies(Communication):
         self._routed = Routed(matrix, np.ones(count), np.arange(count), *latency, np.full(count, np.inf))
         offer = network.transport.shape(matrix, np.zeros(count), np.ones(count))
         self._offer = offer._replace(limit=np.minimum(offer.limit, rate / (out + back)))
-        self._solution = self._solve(1)
+        self._use(_COPY, self._solution(1))
 
-    def _solve(self, parts: int) -> Solution:
+    def _solution(self, parts: int) -> Solution:
         offer, busy = self._offer, np.zeros((3, 3, len(self._routed.group)))
         per_byte, zeros = busy[self._way, self._way], np.zeros(busy.shape[2])
         for own in np.split(self._routed.group, parts):
@@ -110,20 +104,8 @@ class Copies(Communication):
 
     def apart(self, parts: int) -> Communication:
         other = copy.copy(self)
-        other._solution = self._solve(parts)
+        other._use(_COPY, self._solution(parts))
         return other
-
-    def cost(self, size: ArrayLike) -> Cost:
-        per_byte = self._solution.stages[0].busy
-        amount = np.full(len(per_byte), size, float)
-        steady, sizes = amount * per_byte, (amount, np.ones(len(amount)), np.zeros(len(amount), np.int64))
-        return Cost(
-            steady, steady, lambda: steady, 0 * steady, *sizes, lambda *_: _COPY, self._solution, self._solver
-        )
-
-    def _slowest(self, size: float, parts: int) -> list[float]:
-        seconds: list[float] = (size * self._solution.stages[0].busy).reshape(parts, -1).max(axis=1).tolist()
-        return seconds
 
 
 def hosts_of(fabric: Fabric, gpus: Ints) -> tuple[Ints, Floats]:

@@ -108,8 +108,8 @@ def run_collective(spec: CollectiveSpec, network: CollectiveNetwork) -> Outcome:
         "groups": len(groups),
         **{name: getattr(cost.choice, name) for name in _CHOSEN},
         "connections": cost.choice.connections,
-        **({} if network.ideal else {"channel_buffer_bytes": cost.channel_buffer}),
-        "approximate": cost.approximate,
+        **({} if network.ideal else {"channel_buffer_bytes": cost.solved.channel_buffer}),
+        "approximate": cost.solved.approximate,
         **_verdict(cost, usual, time),
         **({"reconfiguration_s": setup} if setup else {}),
     }

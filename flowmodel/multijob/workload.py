@@ -81,7 +81,7 @@ def jobs_outcome(tenancy: Tenancy, network: CollectiveNetwork, run: JobsRun) -> 
         "gpus": sum(len(step.gpus) for step in steps),
         "shared_links": int((meetings.users[: len(fabric.capacity)] > 1).sum()),
         "fits": all(fits),
-        "approximate": any(each.cost().approximate for step in steps for each in step.graph.exchanges),
+        "approximate": any(each.cost().solved.approximate for step in steps for each in step.graph.exchanges),
     }
     entry = np.array([tenant.entry for tenant in tenants])
     for index, name in enumerate(tenancy.names):

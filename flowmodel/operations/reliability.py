@@ -178,7 +178,8 @@ def _slowed_without(
     if len(np.unique(after)) > len(np.unique(before)):
         return None
     counts = graph.exchange_counts().sum(axis=1)
-    runs = [(each.cost(), 1.0) for each, sent in zip(graph.exchanges, counts, strict=True) if sent]
+    costs = [each.cost() for each, sent in zip(graph.exchanges, counts, strict=True) if sent]
+    runs = [(cost.solved, cost.payload) for cost in costs]
     if not runs or not summed_link_bytes(runs).reshape(-1, 2)[cables].any():
         return 0.0
     try:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from flowmodel.arrays import Floats
-from flowmodel.collectives import CollectiveNetwork, Cost
+from flowmodel.collectives import CollectiveNetwork
 from flowmodel.collectives.cost import summed_link_bytes
+from flowmodel.collectives.solved import SolvedChoice
 from flowmodel.constants import Constants
 from flowmodel.kernels.schedule import COMPUTE
 from flowmodel.training.evaluators.full import metered_step
@@ -66,12 +67,14 @@ def sent_bytes(step: Step) -> dict[str, float]:
 
 def link_bytes(step: Step, network: CollectiveNetwork) -> dict[str, Floats]:
     """Return the bytes that a step puts on each link, for each dimension that sends any."""
-    graph, runs = step.graph, dict[str, list[tuple[Cost, Floats | float]]]()
+    graph, runs = step.graph, dict[str, list[tuple[SolvedChoice, Floats]]]()
     for exchange, counts in zip(graph.exchanges, graph.exchange_counts(), strict=True):
         if counts.any():
             cost, stages = exchange.cost(), exchange.pattern.stages
-            repeats = np.repeat(counts[:stages], len(cost.seconds) // stages)
-            runs.setdefault(_DIMENSION[exchange.pattern.stream], []).append((cost, repeats))
+            repeats = np.repeat(counts[:stages], len(cost.payload) // stages)
+            runs.setdefault(_DIMENSION[exchange.pattern.stream], []).append(
+                (cost.solved, cost.payload * repeats)
+            )
     if not (network.links_vary or step.timing.rerouted):
         return {name: summed_link_bytes(own) for name, own in runs.items()}
     simulator = metered_step(graph, step.pace, network, contended=True)

@@ -69,7 +69,7 @@ class CommPattern:
     def seconds(self, size: float, network: CollectiveNetwork | None = None) -> Floats:
         """Return the time of each stage's slowest group among its others, on an epoch's network."""
         if network is not None and network is not self.network:
-            return self.on(network).slowest(size, self.stages)
+            return np.array(self.on(network).slowest(size, self.stages))
         return self._seconds.get(size, lambda: self._solve(size))
 
     def least_seconds(self, size: float) -> Floats:
@@ -78,7 +78,7 @@ class CommPattern:
 
     def _solve(self, size: float) -> Floats:
         if self.typical is None:
-            return self.communication.slowest(size, self.stages)
+            return np.array(self.communication.slowest(size, self.stages))
         return self.typical.seconds(size).repeat(self.stages)
 
     def by_stage(self, seconds: Floats) -> Floats:

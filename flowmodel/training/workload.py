@@ -93,9 +93,11 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
             warn(caveat)
         warn_of_islands_on_several_sites(transformer.layout, fabric, step.gpus)
     summary |= (verdict or step_verdict(model, step))._asdict()
-    summary["approximate"] = any(exchange.cost().approximate for exchange in step.graph.exchanges)
+    summary["approximate"] = any(exchange.cost().solved.approximate for exchange in step.graph.exchanges)
     if step.graph.exchanges and not network.ideal:
-        summary["channel_buffer_bytes"] = max(each.cost().channel_buffer for each in step.graph.exchanges)
+        summary["channel_buffer_bytes"] = max(
+            each.cost().solved.channel_buffer for each in step.graph.exchanges
+        )
     sent, on_links = report.sent_bytes(step), report.link_bytes(step, network)
     by_tier = {name: np.zeros(len(fabric.tier_names)) for name in sent}
     by_tier |= {name: over_tiers(np.add, fabric, link_bytes) for name, link_bytes in on_links.items()}

@@ -105,7 +105,7 @@ def test_an_all_to_all_in_steps_of_time_is_near_the_exact_one(routing, monkeypat
     exact = CollectiveNetwork(fabric, NetworkSpec(routing=routing)).all_to_all(groups, sizes)
     monkeypatch.setattr(uneven, "MAX_EXACT_PAIRS", 0)
     stepped = CollectiveNetwork(fabric, NetworkSpec(routing=routing)).all_to_all(groups, sizes)
-    assert stepped.approximate and not exact.approximate
+    assert stepped.solved.approximate and not exact.solved.approximate
     np.testing.assert_allclose(stepped.seconds, exact.seconds, rtol=0.02)
     np.testing.assert_allclose(stepped.link_bytes(), exact.link_bytes())
 
@@ -217,5 +217,5 @@ def test_groups_that_share_no_link_take_the_time_of_one(monkeypatch):
     sizes = 1e7 * np.random.default_rng(2).lognormal(0, 1, (32, 32))
     on = CollectiveNetwork(clos(nodes=20, nodes_per_leaf=2, oversubscription=2), NetworkSpec(routing="spray"))
     one, five = (on.all_to_all(np.arange(32 * count).reshape(count, 32), sizes) for count in (1, 5))
-    assert five.approximate and not one.approximate
+    assert five.solved.approximate and not one.solved.approximate
     assert five.time_s == pytest.approx(one.time_s, rel=0.02)

@@ -143,4 +143,4 @@ def test_summed_phases_take_the_same_time_and_links(algorithm, groups, faults, r
         summed = cost()
     np.testing.assert_allclose(summed.seconds, kept.seconds, rtol=1e-9)
     np.testing.assert_allclose(summed.link_bytes(), kept.link_bytes(), rtol=1e-9)
-    assert (len(summed.traffic().phases), summed.channel_buffer) == (1, kept.channel_buffer)
+    assert (len(summed.traffic().phases), summed.solved.channel_buffer) == (1, kept.solved.channel_buffer)
