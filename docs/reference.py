@@ -23,7 +23,7 @@ MODULES = {
     "`Fabric`. It takes that kind's scenario keys as keyword arguments.",
     "plot": "Each function draws on the matplotlib axes `ax`, or on a new figure if none is given, and "
     "returns the axes. [What-if studies](what-if.md) shows them at work.",
-    "extend": "These are the classes and helpers that [your own extensions](extending.md) take and return.",
+    "extend": "These are the classes and helpers that [extensions](extending.md#extensions) take and return.",
 }
 METHODS = {
     "Fabric": [

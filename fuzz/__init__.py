@@ -1,1 +1,1 @@
-"""Fuzzing of flowmodel's own parsers, with atheris. See docs/scenarios.md."""
+"""Fuzzing of flowmodel's own parsers, with atheris. See docs/architecture.md."""

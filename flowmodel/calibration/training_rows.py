@@ -1,7 +1,7 @@
 """A row of a table of training runs, as the `job` of a scenario.
 
 Only keys that any user can write come out of here. Where the table is silent, the defaults are what
-someone who runs that software would have. docs/accuracy.md lists them.
+someone who runs that software would have. docs/calibration.md lists them.
 """
 
 import math

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,19 +10,20 @@ from flowmodel.errors import InputError
 from flowmodel.studies.claims import claims, recompute
 from flowmodel.studies.claims.claim import gain, near
 
-PAGE = (Path(__file__).parents[2] / "docs/published-results.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/accuracy.md").read_text(encoding="utf-8")
+EXCEPTIONS = re.findall(r"^\| `([\w-]+)` \|.* \| ([\d.]+)% \|$", PAGE, re.MULTILINE)
 
 
 @pytest.mark.parametrize("claim", claims(), ids=lambda claim: claim.id)
-def test_each_figure_and_its_verdict_are_those_in_the_manual(claim):
-    lines = [line.split(" | ") for line in PAGE.splitlines() if line.startswith(f"| [{claim.id}]")]
-    pinned = [
-        (pytest.approx(float(line[3].replace(",", "")), rel=0.01), line[5].strip(" |")) for line in lines
-    ]
+def test_each_figure_agrees_unless_the_manual_lists_it(claim):
     rows = recompute(claim)
     assert rows
-    assert [(row["computed"], row["verdict"]) for row in rows] == pinned
-    assert all(row["agrees"] or row["note"] for row in rows)
+    listed = [
+        pytest.approx(float(figure), abs=0.05, rel=0.01) for name, figure in EXCEPTIONS if name == claim.id
+    ]
+    others = [row for row in rows if not row["agrees"]]
+    assert [row["computed"] for row in others] == listed
+    assert all(row["verdict"] == "same direction" and row["note"] for row in others)
 
 
 @pytest.mark.parametrize(
