@@ -29,11 +29,13 @@ def drawing(subject: str, seed: int) -> Iterator[np.random.Generator]:
 
 
 @contextmanager
-def noted_draws() -> Iterator[set[str]]:
-    """Collect the subjects that are drawn in this block."""
+def noted_draws(passed_on: bool = False) -> Iterator[set[str]]:
+    """Collect the subjects that are drawn in this block. A block around it sees them only if `passed_on`."""
     noted: set[str] = set()
     token = _noted.set(noted)
     try:
         yield noted
     finally:
         _noted.reset(token)
+        for subject in noted if passed_on else ():
+            drew(subject)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,6 +29,8 @@ from flowmodel.memo import Memo
 from flowmodel.simulation.network import Network
 from flowmodel.transport import NetworkSpec
 
+T = TypeVar("T")
+
 _KEPT_ENTRIES = 40_000_000
 _AUTO = Method()
 _ONE_SEND = sends(0, 1, 1.0)
@@ -43,6 +45,8 @@ class CollectiveNetwork(Network):
 
     A `plan_` method gives a communication to time at any size, and the others time it at one.
     """
+
+    origin: "CollectiveNetwork | None"  # the network from which this one differs only in its seed
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class CollectiveNetwork(Network):
         self._use(self.constants)
 
     def _use(self, constants: Constants) -> None:
-        self.constants = constants
+        self.constants, self.origin = constants, None
         self._libraries = {
             node: Library(node, self.technology, tuner, constants, self.socket_rate)
             for node, tuner in self._tuners.items()
@@ -72,6 +76,7 @@ class CollectiveNetwork(Network):
         self._forget()
 
     def _forget(self) -> None:
+        self._kept: dict[Hashable, Any] = {}
         self._timed: Memo[tuple[Communication, int]] = Memo(_KEPT_ENTRIES, _weight)
 
     def with_constants(self, constants: Constants) -> Self:
@@ -80,7 +85,14 @@ class CollectiveNetwork(Network):
 
     def reseeded(self, seed: int, lean: bool = False) -> Self:
         """A `lean` network times a communication alone sooner, but not its bytes or its traffic."""
-        return self._copy(lambda other: other._reseed(seed, lean))
+        other = self._copy(lambda other: other._reseed(seed, lean))
+        other.origin = self.origin or self
+        return other
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what a caller keeps with this network under a key, which `make` makes the first time."""
+        found: T = self._kept[key] if key in self._kept else self._kept.setdefault(key, make())
+        return found
 
     def _reseed(self, seed: int, lean: bool = False) -> None:
         super()._reseed(seed)

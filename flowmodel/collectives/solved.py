@@ -37,7 +37,9 @@ class SolvedChoice:
     terms: LibraryCosts
     solution: Solution
     solver: Solver
-    _slowest: dict[int, list[list[TimeModel]]] = field(default_factory=dict, init=False)
+    _slowest: dict[int, tuple[list[tuple[TimeModel, ...]], list[int]]] = field(
+        default_factory=dict, init=False
+    )
 
     @cached_property
     def seeded(self) -> bool:
@@ -88,12 +90,16 @@ class SolvedChoice:
 
     def slowest(self, size: float, parts: int) -> list[float]:
         """Return the seconds of the slowest group in each of so many equal runs, without any array."""
-        if (models := self._slowest.get(parts)) is None:
+        if parts not in self._slowest:
             table = np.empty((len(self.chosen), len(self.model)))
             for column, values in zip(table.T, self.model, strict=True):
                 column[:] = values
-            models = self._slowest[parts] = list(map(undominated, np.split(table, parts)))
-        return [max([model.seconds(size, max, min) for model in part], default=0.0) for part in models]
+            each = [tuple(undominated(part)) for part in table.reshape(parts, -1, len(self.model))]
+            distinct = {models: place for place, models in enumerate(dict.fromkeys(each))}
+            self._slowest[parts] = list(distinct), [distinct[models] for models in each]
+        kinds, which = self._slowest[parts]
+        seconds = [max([model.seconds(size, max, min) for model in kind], default=0.0) for kind in kinds]
+        return [seconds[place] for place in which]
 
     def kept(self, key: Hashable, find: Callable[[], T]) -> T:
         """Return something that depends only on this choice and the key. The latest few are kept."""

@@ -24,6 +24,7 @@ from flowmodel.scenario import Scenario
 from flowmodel.training import AnyJob, Job, Step
 from flowmodel.training.peak_memory import fullest_gpu
 from flowmodel.training.planner.search import NothingFitsError
+from flowmodel.training.transformer import Transformer
 from flowmodel.training.workload import job_outcome, laid_out
 
 _KEPT_JOBS = 4096
@@ -131,11 +132,12 @@ class Steps:
         step_model = self.step_model
         if not isinstance(job, Job) or job.layout is not None:
             return laid_out(step_model, job, keys or (), gpus)
-        gpus = step_model.placed(job) if gpus is None else gpus
-        transformer = step_model.transformer(job, gpus)
-        if step_model is self.expected.model and not fullest_gpu(transformer, self._network.seed).fits:
+        plan = step_model.plan(job, gpus, self._refuse_unfit if step_model is self.expected.model else None)
+        return step_model.evaluate(plan, job.evaluator_used)
+
+    def _refuse_unfit(self, transformer: Transformer) -> None:
+        if not fullest_gpu(transformer, self._network.seed).fits:
             raise NothingFitsError("The job does not fit in memory.")
-        return step_model.evaluate(step_model.plan_of(transformer, gpus), job.evaluator_used)
 
     def _beside(self, step: Step, others: list[Keys]) -> Step:
         return step_beside(step, self.neighbours(others, step.gpus), self._network) if others else step

@@ -16,7 +16,7 @@ from flowmodel.training.model.shape import LayerKind
 from flowmodel.training.parallel.diloco import outer_state_bytes
 from flowmodel.training.parallel.experts import busiest_gpu_tokens, dispatch_buffer_bytes
 from flowmodel.training.parallel.offload import Offloaded, after_offload, kept_activations
-from flowmodel.training.parallel.pipeline import cut
+from flowmodel.training.parallel.outline import cut
 from flowmodel.training.parallel.schedules import (
     StageChunks,
     chunks_deferred,

@@ -1,20 +1,22 @@
 """Time one training step of a job on a network."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from flowmodel.arrays import Floats, Ints
+from flowmodel.chance import noted_draws
 from flowmodel.collectives import CollectiveNetwork
 from flowmodel.constants import Constants
+from flowmodel.errors import collected_warnings, warn
 from flowmodel.fabric.gpu import Gpu
 from flowmodel.kernels import schedule as walker
 from flowmodel.memo import Memo
 from flowmodel.placement.ranks import JobRanks
-from flowmodel.placement.section import allowed_gpus, ordered_gpus
+from flowmodel.placement.section import allowed_gpus, follows_traffic, ordered_gpus
 from flowmodel.spec import parse
 from flowmodel.training.common_keys import Evaluator
 from flowmodel.training.evaluators.auto import with_contention
@@ -122,8 +124,24 @@ def _ranks(patterns: Patterns) -> int:
     return len(patterns.gpus) // (1 if patterns.kept.stop is None else 16) + 256
 
 
+class _SeedlessPlan(NamedTuple):
+    job: AnyJob
+    inputs: tuple[bytes | None, Constants]  # the GPUs that it was given, and its constants
+    plan: StepPlan
+    warnings: list[str]
+
+
+class _LatestPlan:
+    found: _SeedlessPlan | None = None
+
+
+def _is_planned_by_times(job: AnyJob, gpus: Ints | None) -> bool:
+    """Whether laying the job out may time some traffic, which a hash can change."""
+    return bool(isinstance(job, Job) and job.diloco) or (gpus is None and follows_traffic(job.placement))
+
+
 class StepModel:
-    """A network on which many jobs are timed. It keeps what they share, within bounds, and suits threads.
+    """A network on which many jobs are timed. What they share is kept with the network, within bounds.
 
     `gpus`, wherever it is given, lists the GPUs by rank in place of the job's own placement.
     `times_only` says that few steps' bytes on links will be asked for, which spares solves inside nodes.
@@ -139,13 +157,11 @@ class StepModel:
         self.network = network
         self.constants = network.constants if constants is None else constants
         self.slowdown = _slowdown(network, self.constants)
-        self._patterns: Memo[Patterns] = Memo(_KEPT_RANKS, _ranks)
+        self._patterns = network.kept((Patterns, times_only), lambda: Memo(_KEPT_RANKS, _ranks))
 
     def with_constants(self, constants: Constants) -> "StepModel":
-        """Return a model with other constants for all but communication, which shares this one's patterns."""
-        other = StepModel(self.network, constants, self._times_only)
-        other._patterns = self._patterns
-        return other
+        """Return a model with other constants for all but communication, on the same network."""
+        return StepModel(self.network, constants, self._times_only)
 
     def time(self, job: AnyJob, gpus: Ints | None = None) -> Step:
         return self.evaluate(self.plan(job, gpus), job.evaluator_used)
@@ -194,13 +210,37 @@ class StepModel:
         found = replace(even, layout=quickest)  # unless that alone would run a stage out of memory
         return found if fullest_gpu(found, seed).fits or not fullest_gpu(even, seed).fits else even
 
-    def plan(self, job: AnyJob, gpus: Ints | None = None) -> StepPlan:
+    def plan(
+        self, job: AnyJob, gpus: Ints | None = None, vet: Callable[[Transformer], None] | None = None
+    ) -> StepPlan:
+        """Lay a step out. `vet` may refuse a transformer before its graph is written.
+
+        Another draw of a network takes over the first one's latest plan, unless that depends on the seed.
+        """
+        network, given = self.network, None if gpus is None else gpus.tobytes()
+        latest = (network.origin or network).kept((StepPlan, self._times_only), _LatestPlan)
+        found = latest.found
+        if network.origin and found and found.job is job and found.inputs == (given, self.constants):
+            plan, warnings = replace(found.plan, graph=found.plan.graph.on(network)), found.warnings
+        else:
+            with collected_warnings() as warnings, noted_draws(passed_on=True) as drawn:
+                plan = self._plan(job, gpus, vet)
+            if not (network.origin or drawn or _is_planned_by_times(job, gpus)):
+                latest.found = _SeedlessPlan(job, (given, self.constants), plan, warnings)
+        for message in warnings:
+            warn(message)
+        return plan
+
+    def _plan(self, job: AnyJob, gpus: Ints | None, vet: Callable[[Transformer], None] | None) -> StepPlan:
         gpus = self.placed(job) if gpus is None else gpus
         if isinstance(job, PhasedJob):
             gpus = phased_ranks(job, gpus)
             graph = phased_graph(job, self.network, gpus, self.slowdown)
             return StepPlan(gpus, graph, pipeline_paces(self.network, gpus[None, None]), None)
-        return self.plan_of(self.transformer(job, gpus), gpus)
+        transformer = self.transformer(job, gpus)
+        if vet:
+            vet(transformer)
+        return self.plan_of(transformer, gpus)
 
     def plan_of(self, transformer: Transformer, gpus: Ints, sampled: bool = False) -> StepPlan:
         """A `sampled` plan has only some of the traffic, and gives a lower bound: see `Patterns`."""

@@ -7,11 +7,12 @@ however many micro-batches and stages run it. kernels/schedule.py defines what t
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -40,6 +41,11 @@ PARTS = {
     "optimizer": walker.OPTIMIZER,
 }
 _KEPT_SECONDS = 4096  # of one pattern, over its sizes and stages
+_KEPT_STRUCTURES, _KEPT_OF_A_STRUCTURE = 64, 16
+_SHARED_STRUCTURE = 2**15  # the most passes and tasks of one that is kept for other graphs
+_BLANK = -1  # in place of an op
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,21 +62,43 @@ class CommPattern:
     delivered: "CommPattern | None" = (
         None  # the same sends until they arrive, if their senders are free sooner
     )
+    _planned: Memo[Communication] = field(default_factory=lambda: Memo(1), init=False)  # with its warnings
     _seconds: Memo[Floats] = field(default_factory=lambda: Memo(_KEPT_SECONDS, len), init=False)
 
-    @cached_property
+    @property
     def communication(self) -> Communication:
+        return self._planned.get(None, self._plan)
+
+    def _plan(self) -> Communication:
         return self.call.plan(self.network).apart(self.stages)
 
+    def moved(self, network: CollectiveNetwork) -> "CommPattern":
+        """Return the same groups on another network with the same GPUs."""
+        if network is self.network:
+            return self
+        twins = network.kept(CommPattern, WeakKeyDictionary[CommPattern, CommPattern])
+        if (twin := twins.get(self)) is None:
+            twin = twins[self] = replace(
+                self,
+                network=network,
+                typical=self.typical if network.origin is self.network else None,
+                delivered=self.delivered and self.delivered.moved(network),
+            )
+        return twin
+
     def on(self, network: CollectiveNetwork) -> Communication:
-        """The same groups on another network with the same GPUs."""
-        return self.communication if network is self.network else self.call.plan(network).apart(self.stages)
+        """Return their communication there."""
+        return self.moved(network).communication
 
     def seconds(self, size: float, network: CollectiveNetwork | None = None) -> Floats:
         """Return the time of each stage's slowest group among its others, on an epoch's network."""
         if network is not None and network is not self.network:
-            return np.array(self.on(network).slowest(size, self.stages))
+            return self.moved(network).seconds(size)
         return self._seconds.get(size, lambda: self._solve(size))
+
+    def is_seeded(self, size: float) -> bool:
+        """Tell whether another seed could change its routes at a size."""
+        return self.typical is None and self.communication.solved(size).seeded
 
     def least_seconds(self, size: float) -> Floats:
         """Return the same at the best moment, if faults come and go."""
@@ -135,7 +163,7 @@ class TaskTable(NamedTuple):
         return cls(op, lane, operand, np.fromiter(seconds, float, len(tasks)), depth)
 
 
-def chain(routines: Iterable[Routine] = ()) -> Routine:
+def chain(routines: Iterable[Routine | bytes] = ()) -> Routine:
     """Join routines into one that runs them in turn."""
     return array("i", b"".join(routines))
 
@@ -159,6 +187,10 @@ class Tasks:
     def _add(self, task: Task) -> Routine:
         self.tasks.append(task)
         return array("i", (len(self.tasks) - 1,))
+
+    def blank(self) -> Routine:
+        """A task of an outline, which stands for a routine that is written later."""
+        return self._add(Task(_BLANK, 0, 0, 0.0, ""))
 
     def compute(self, name: str, seconds: float, part: int = walker.HOST) -> Routine:
         return self._add(Task(walker.COMPUTE, part, 0, seconds, name)) if seconds else array("i")
@@ -204,10 +236,30 @@ class Tasks:
         """The routine's number in the graph. The empty one is 0."""
         return self._routines.setdefault(routine.tobytes(), len(self._routines))
 
+    def routines(self) -> list[Routine]:
+        """The routines that have numbers, in that order."""
+        return [array("i", each) for each in self._routines]
+
     def code(self) -> tuple[I32, I64]:
         """The numbered routines end to end, and their bounds."""
         code = np.frombuffer(b"".join(self._routines), np.intc)
         return code, np.array([0, *accumulate(map(len, self._routines))]) // code.itemsize
+
+
+class Structure:
+    """Keeps what follows from a graph's routines and order, whatever its times, sizes and network."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order  # held, so that its identity lasts
+        self._kept: Memo[Any] = Memo(_KEPT_OF_A_STRUCTURE)
+
+    def kept(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return something that depends only on the structure and the key. The latest few are kept."""
+        found: T = self._kept.get(key, find)
+        return found
+
+
+_structures: Memo[Structure] = Memo(_KEPT_STRUCTURES)
 
 
 @dataclass(frozen=True)
@@ -256,6 +308,16 @@ class TaskGraph:
     def table(self) -> TaskTable:
         return TaskTable.of(self.tasks)
 
+    @cached_property
+    def structure(self) -> Structure:
+        """What stands for this graph's routines and order. Graphs that agree in those mostly share one."""
+        if self.order.variant.size + len(self.code) > _SHARED_STRUCTURE:
+            return Structure(self.order)
+        arrays = self.code, self.bounds, *self.table[:3], self.routine, self.opening, self.closing
+        streams = tuple(pattern.stream for pattern, _ in self.exchanges)
+        rest = id(self.order), self.closing_parts, self.sends, self.sends_overlap, streams
+        return _structures.get((*(each.tobytes() for each in arrays), *rest), lambda: Structure(self.order))
+
     def durations(self, network: CollectiveNetwork | None = None) -> Floats:
         """(exchanges, stages): the time of each, when that stage's groups have the fabric to themselves."""
         seconds = np.zeros((len(self.exchanges), self.stages))
@@ -264,15 +326,25 @@ class TaskGraph:
         return seconds
 
     def on(self, network: CollectiveNetwork) -> "TaskGraph":
-        """Return the same step on another network with the same GPUs."""
-        patterns = {pattern: replace(pattern, network=network) for pattern, _ in self.exchanges}
-        return replace(self, exchanges=tuple(Exchange(patterns[each], size) for each, size in self.exchanges))
+        """Return the same step on another network with the same GPUs.
+
+        If that is only another draw, the exchanges that no seed can change stay as they are.
+        """
+        origin = None if network.varies else network.origin
+        exchanges = (
+            each
+            if each.pattern.network is origin and not each.pattern.is_seeded(each.size)
+            else Exchange(each.pattern.moved(network), each.size)
+            for each in self.exchanges
+        )
+        other = replace(self, exchanges=tuple(exchanges))
+        vars(other).update(table=self.table, structure=self.structure)
+        return other
 
     def exchange_counts(self) -> Floats:
         """(exchanges, stages): how often each is started in a step."""
-        return self._counts
+        return self.structure.kept("counts", self._counts)
 
-    @cached_property
     def _counts(self) -> Floats:
         order, stage = self.order, np.arange(self.stages)
         runs = np.zeros((len(self.bounds) - 1, self.stages))

@@ -10,7 +10,7 @@ from flowmodel.arrays import Floats, Ints
 from flowmodel.errors import InputError, warn
 from flowmodel.operations.checkpoint.section import Checkpoint
 from flowmodel.training.parallel.diloco import OUTER_STATE_BYTES
-from flowmodel.training.parallel.pipeline import cut
+from flowmodel.training.parallel.outline import cut
 from flowmodel.training.step import Step
 from flowmodel.training.transformer import Transformer
 

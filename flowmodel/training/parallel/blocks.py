@@ -18,11 +18,13 @@ class Block:
     """A piece of the model. Its routines are indexed by `PassKind`.
 
     `paired` is the same block beside another pass, if that differs: it does not wait for its tokens.
+    `draining` is the same block in a pass that also offloads its gradients.
     """
 
     routines: tuple[Routine, Routine, Routine]
     parameters: Parameters
     paired: "Block | None" = None
+    draining: "Block | None" = None
 
 
 class Blocks(NamedTuple):

@@ -16,7 +16,7 @@ from flowmodel.training.job import Algorithms
 from flowmodel.training.parallel.dims import ParallelDims
 from flowmodel.training.task_graph import DIMENSIONS, CommPattern
 
-_KEPT_BLOCKS = 32
+_KEPT_BLOCKS, _KEPT_OUTLINES = 32, 64
 
 
 def collective(
@@ -102,9 +102,10 @@ class Patterns:
         self.network, self.dims, self.gpus, self.algorithms = network, dims, gpus, algorithms
         self.pipeline, self.replicas = cache(self._pipeline), cache(self._replicas)
         self.among_shards = cache(self._among_shards)
-        # Kept for `route_tokens` and `blocks_of`, since layouts with the same groups share their results.
+        # Layouts with the same groups share what `route_tokens`, `blocks_of` and `outline_of` return.
         self.routings: dict[Hashable, tuple[CommPattern | None, CommPattern | None]] = {}
         self.blocks: Memo[Any] = Memo(_KEPT_BLOCKS)
+        self.outlines: Memo[Any] = Memo(_KEPT_OUTLINES)
 
     def collective(
         self, dimension: str, op: str, groups: Ints, algorithm: str | None = None

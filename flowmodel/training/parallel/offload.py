@@ -125,7 +125,6 @@ class Offloading:
         # Without overlap_dp, the gradients are reduced after the passes, and so leave after them.
         self._drains_in_passes = keys.optimizer_place == "host" and (job.overlap_dp or job.zero_stage >= 2)
         self._gathers_twice = job.framework.sharding_rule(job.zero_stage, job.pp > 1).gathers == 2
-        self.draining: dict[Block, Block] = {}  # each block as it runs when its gradients leave too
 
     def blocks(self, blocks: Blocks, reducing: PassKind) -> Blocks:
         """Return the blocks with their copies. Gradients are complete after a `reducing` pass."""
@@ -151,13 +150,13 @@ class Offloading:
 
         def written() -> Block:
             forward, backward, deferred = map(self._beside, out, back, block.routines)
-            return replace(block, routines=(forward, backward, deferred), paired=paired)
+            return Block((forward, backward, deferred), block.parameters)
 
         plain = written()
-        if self._drains_in_passes:
-            out[reducing] = _moved("host", shard * self.job.grad_bytes)
-            self.draining[plain] = written()
-        return plain
+        if not self._drains_in_passes:
+            return replace(plain, paired=paired)
+        out[reducing] = _moved("host", shard * self.job.grad_bytes)
+        return replace(plain, paired=paired, draining=written())
 
     def update(self, parameters: Parameters, on_gpu: Routine, fixed_s: float) -> Routine:
         """Return the update of those parameters, which is `on_gpu` unless the CPUs run it.
