@@ -2,7 +2,7 @@
 
 import pytest
 from operations.plain import STORE
-from operations.test_shared import shared
+from operations.test_shared import beside_a_write
 
 import flowmodel as fm
 
@@ -54,19 +54,7 @@ def test_slack_is_planned_on_the_contended_sends():
 
 
 def test_a_neighbours_write_is_one_more_rival():
-    """Node 3 writes up the uplink of 1 GB/s. Node 2's two sends of 1 GB then get two thirds of it."""
+    """Two sends of 1 GB get two thirds of the uplink."""
     send = {"op": "send_recv", "size": "1GB"}
-    found = shared(
-        {"phases": [send | {"background": True}, send | {"dimension": "tp"}], "placement": [0, 2]},
-        {"phases": [{"compute": "1s"}], "placement": [3]},
-        fabric={
-            "kind": "clos",
-            "nodes": 4,
-            "nodes_per_leaf": 2,
-            "oversubscription": 20,
-            "uplink_rate": "1GB/s",
-        },
-        storage=STORE | {"network": "training", "servers": 1, "write_rate": "100GB/s"},
-        checkpoint={"size": "1GB", "interval_steps": 100, "mode": "async"},
-    ).jobs
+    found = beside_a_write([send | {"background": True}, send | {"dimension": "tp"}])
     assert (found["time_s"][0], found["step_beside_write_s"][0]) == pytest.approx((2.0, 3.0))

@@ -51,22 +51,21 @@ def test_two_jobs_starve_on_a_store_that_feeds_either():
     assert list(found.jobs["data_stall_s"]) == approx([0.5] * 2)
 
 
+def beside_a_write(phases, **checkpoint):
+    """Node 3 writes up the one uplink of 1 GB/s, by which node 2 runs the phases with node 0."""
+    fabric = {"kind": "clos", "nodes": 4, "nodes_per_leaf": 2, "oversubscription": 20, "uplink_rate": "1GB/s"}
+    return shared(
+        {"phases": phases, "placement": [0, 2]},
+        {"phases": [{"compute": "1s"}], "placement": [3]},
+        fabric=fabric,
+        storage=STORE | {"network": "training", "servers": 1, "write_rate": "100GB/s"},
+        checkpoint={"size": "1GB", "interval_steps": 100, "mode": "async", **checkpoint},
+    ).jobs
+
+
 @pytest.mark.parametrize(("low_priority", "beside_s"), [(False, 2.0), (True, 1.0)])
 def test_a_checkpoint_slows_the_neighbour_on_its_links(low_priority, beside_s):
-    """Node 3 writes up the one uplink of 1 GB/s, on which node 2 sends 1 GB a step."""
-    found = shared(
-        {"phases": [{"op": "send_recv", "size": "1GB"}], "placement": [0, 2]},
-        {"phases": [{"compute": "1s"}], "placement": [3]},
-        fabric={
-            "kind": "clos",
-            "nodes": 4,
-            "nodes_per_leaf": 2,
-            "oversubscription": 20,
-            "uplink_rate": "1GB/s",
-        },
-        storage=STORE | {"network": "training", "servers": 1, "write_rate": "100GB/s"},
-        checkpoint={"size": "1GB", "interval_steps": 100, "mode": "async", "low_priority": low_priority},
-    ).jobs
+    found = beside_a_write([{"op": "send_recv", "size": "1GB"}], low_priority=low_priority)
     assert found["step_beside_write_s"][0] == approx(beside_s)
     assert found["neighbours_share"][0] == approx(0.01 * (1 - 1 / beside_s), rel=0.03)
     assert found["neighbours_share"][1] == 0

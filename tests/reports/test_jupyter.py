@@ -3,12 +3,10 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import flowmodel as fm
-from flowmodel.text.progress import progress_bar
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -113,24 +111,6 @@ def test_without_ipywidgets_the_explorer_says_how_to_get_it(two_flows, monkeypat
     monkeypatch.setitem(sys.modules, "ipywidgets", None)
     with pytest.raises(fm.InputError, match=r"pip install 'flowmodel\[notebook\]'"):
         fm.explore(two_flows, {"seed": [0, 1]})
-
-
-def test_a_bar_in_a_notebook_updates_one_output(monkeypatch, capsys):
-    shown = []
-
-    def display(bundle, **_):
-        shown.append(bundle["text/html"])
-        return SimpleNamespace(update=display)
-
-    shell = SimpleNamespace(
-        get_ipython=lambda: SimpleNamespace(kernel=1), display=SimpleNamespace(display=display)
-    )
-    monkeypatch.setitem(sys.modules, "IPython", shell)
-    with progress_bar("Sweeping", 3, done=1) as advance:
-        advance()
-    assert 'value="1" max="3"' in shown[0]
-    assert "2 of 3" in shown[-1]
-    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

@@ -1,4 +1,4 @@
-"""A bar that nobody asked for appears only when work is slow and someone is watching."""
+"""Progress bars. One that nobody asked for appears only when work is slow and someone is watching."""
 
 import io
 import sys
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from flowmodel.text import progress
-from flowmodel.text.progress import progress_if_slow
+from flowmodel.text.progress import progress_bar, progress_if_slow
 
 
 class Terminal(io.StringIO):
@@ -55,17 +55,31 @@ def test_piped_output_gets_no_bar(capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_a_notebook_keeps_nothing_of_the_bar(monkeypatch):
+@pytest.fixture
+def notebook(monkeypatch):
+    """Each state of the one output that a bar shows in a notebook."""
     shown = []
 
     def display(bundle, **_):
-        shown.append(bundle["text/plain"])
+        shown.append(bundle)
         return SimpleNamespace(update=display)
 
     shell = SimpleNamespace(
         get_ipython=lambda: SimpleNamespace(kernel=1), display=SimpleNamespace(display=display)
     )
     monkeypatch.setitem(sys.modules, "IPython", shell)
+    return shown
+
+
+def test_a_notebook_keeps_nothing_of_the_bar(notebook):
     with progress_if_slow("Runs"):
-        wait_for(lambda: shown)
-    assert shown == ["Runs: 0", ""]
+        wait_for(lambda: notebook)
+    assert [bundle["text/plain"] for bundle in notebook] == ["Runs: 0", ""]
+
+
+def test_a_bar_that_was_asked_for_updates_one_output(notebook, capsys):
+    with progress_bar("Sweeping", 3, done=1) as advance:
+        advance()
+    assert 'value="1" max="3"' in notebook[0]["text/html"]
+    assert "2 of 3" in notebook[-1]["text/html"]
+    assert not capsys.readouterr().err
