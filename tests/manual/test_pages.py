@@ -9,6 +9,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,8 @@ def test_every_block_runs(page, cli, register, examples, tmp_path, few_draws):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    counts = Counter(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{name}-{again}" if again else name for name, count in counts.items() for again in range(count)}
 
 
 @each_page
