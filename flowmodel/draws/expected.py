@@ -52,16 +52,15 @@ def mean_figures(
 
     Parts of a time add up, because all are plain means. A rate is the mean amount over the mean time.
     """
+    keys = [key for key, own in typical.items() if isinstance(own, float) and not key.startswith("memory_")]
+    table = np.array([list(map(row.get, keys)) for row in rows], float)  # None becomes NaN
+    own = np.array([typical[key] for key in keys])
+    with np.errstate(invalid="ignore"):
+        varies = np.isfinite(table).all(axis=0) & (abs(table - own) > 1e-12 * abs(own)).any(axis=0)
     means = dict(typical)
-    for key, own in typical.items():
-        values = [row.get(key) for row in rows]
-        if not isinstance(own, float) or key.startswith("memory_") or None in values:
-            continue
-        found = np.array(values, float)
-        if not np.isfinite(found).all() or np.allclose(found, own, rtol=1e-12, atol=0.0):
-            continue
-        if key.endswith(_RATES) and sample.time_s:
-            means[key] = sample.mean(found * sample.times) / sample.time_s
+    for column in np.flatnonzero(varies).tolist():
+        if keys[column].endswith(_RATES) and sample.time_s:
+            means[keys[column]] = sample.mean(table[:, column] * sample.times) / sample.time_s
         else:
-            means[key] = sample.mean(found)
+            means[keys[column]] = sample.mean(table[:, column])
     return means

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,16 +56,16 @@ class Sample(Generic[T]):
     times: Floats
     weights: Floats
 
-    @property
+    @cached_property
     def time_s(self) -> float:
         return self.mean(self.times) if len(self.times) > 1 else float(self.times[0])
 
     def mean(self, values: Iterable[float]) -> float:
         """Return the expected value of a figure of each draw. It is exact if they all agree."""
-        found = np.fromiter(values, float)
+        found = values if isinstance(values, np.ndarray) else np.fromiter(values, float)
         return float(found[0] if (found == found[0]).all() else self.weights @ found)
 
-    @property
+    @cached_property
     def typical(self) -> Draw[T]:
         """The first of the draws whose time is nearest to the mean."""
         if len(self.draws) == 1:

@@ -1,16 +1,20 @@
 """The bottleneck of a training step, and the time that it loses to the network."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from flowmodel.arrays import Floats
-from flowmodel.collectives import CollectiveNetwork
+from flowmodel.collectives import CollectiveNetwork, Cost
+from flowmodel.collectives.solved import SolvedChoice
+from flowmodel.collectives.solver import Solution
 from flowmodel.constants import Constants, definitions
 from flowmodel.fabric.gpu import Gpu
-from flowmodel.kernels.schedule import OFFLOAD
+from flowmodel.kernels.schedule import OFFLOAD, SYNC
+from flowmodel.memo import Memo
 from flowmodel.simulation.bottleneck import LATENCY, RELIEF, greatest, steady_savings, tier_fullness
 from flowmodel.simulation.simulator import Simulator
 from flowmodel.training.evaluators.executor import StepExecutor
@@ -18,10 +22,12 @@ from flowmodel.training.evaluators.quick import evaluate_quickly
 from flowmodel.training.evaluators.transfers import timers
 from flowmodel.training.model.device import with_arithmetic
 from flowmodel.training.step import Step, StepModel, compute_of
-from flowmodel.training.task_graph import PARTS, CommPattern
+from flowmodel.training.task_graph import PARTS, TaskGraph
+from flowmodel.training.transformer import Transformer
 
 _NOTABLE = 0.02  # of a step. Less contention than this is left out of the verdict
 _BISECTIONS = 14
+_KEPT_JOBS = 128
 _LARGE_BUBBLE = 1 / 3  # of a step
 _OF_THE_GPU = ("flops", "hbm", "host", "compute")
 
@@ -51,20 +57,21 @@ class StepVerdict(NamedTuple):
 def step_verdict(step_model: StepModel, step: Step) -> StepVerdict:
     """Name what holds a step up, in the epoch that takes most of it."""
     epoch = step_model.network.prevailing(step.timing.time_s)
-    graph, pace, network = step.graph, step.pace.during(epoch), step_model.network.during(epoch)
+    pace, network = step.pace.during(epoch), step_model.network.during(epoch)
+    graph = step.graph if network is step_model.network else step.graph.on(network)
     waits = _contention_seconds(step_model.network, step)
-    duration = graph.durations(network) + waits
+    duration = graph.durations() + waits
     base_s = evaluate_quickly(graph, pace, duration).time_s if step.simulated else step.timing.time_s
     on_network = {
         name: base_s - evaluate_quickly(graph, pace, duration - saved).time_s
-        for name, saved in _saved_seconds(network, step, duration, waits)
+        for name, saved in _saved_seconds(network, graph, duration, waits)
     }
     if "nic" in on_network and on_network["nic"] < RELIEF * on_network.get("pcie", 0.0):
         del on_network["nic"]  # a faster NIC brings a faster PCIe link, which is then what helps
     gains = dict(on_network)
     # Relieving everything at once saves a known time. Stop when the rest of that cannot beat the best.
     left = base_s * (1 - 1 / RELIEF) - max(on_network.values(), default=0.0)
-    for name, time_s in _with_faster_compute(step_model, step, network, pace, waits):
+    for name, time_s in _with_faster_compute(step_model, step, network, pace, duration, waits):
         gains[name] = base_s - time_s
         left -= gains[name]
         if left < max(gains.values()):
@@ -102,62 +109,94 @@ def _contention_seconds(network: CollectiveNetwork, step: Step) -> Floats:
 
 
 def _on_instant_network(step: Step, network: CollectiveNetwork) -> float:
-    graph, pace = replace(step.graph, reconfiguration_s=0.0), step.pace
-    if not pace.epochs:
-        return evaluate_quickly(graph, pace.stages, np.zeros((len(graph.exchanges), graph.stages))).time_s
-    instant = timers(np.zeros((len(graph.exchanges), graph.stages)))
-    return StepExecutor(Simulator(network), graph, pace, instant).run_step().time_s
+    graph, pace = step.graph, step.pace
+    instant = np.zeros((len(graph.exchanges), graph.stages))
+
+    def time_s() -> float:
+        fixed = replace(graph, reconfiguration_s=0.0) if graph.reconfiguration_s else graph
+        if not pace.epochs:
+            return evaluate_quickly(fixed, pace.stages, instant).time_s
+        return StepExecutor(Simulator(network), fixed, pace, timers(instant)).run_step().time_s
+
+    if pace.epochs:
+        return time_s()
+    key = tuple(each.tobytes() for each in (graph.table.seconds, pace.stages, graph.slowdown, graph.flight_s))
+    return graph.structure.kept("instant", lambda: Memo[float](_KEPT_JOBS)).get(key, time_s)
 
 
 def _saved_seconds(
-    network: CollectiveNetwork, step: Step, duration: Floats, waits: Floats
+    network: CollectiveNetwork, graph: TaskGraph, duration: Floats, waits: Floats
 ) -> Iterator[tuple[str, Floats]]:
     """For each resource of the network, what its relief takes off each of the durations."""
     if not len(duration):
         return
-    steady, rows = np.zeros_like(duration), []
-    fullness: dict[tuple[CommPattern, str], Floats] = {}
-    for row, exchange in zip(steady, step.graph.exchanges, strict=True):
-        cost, pattern = exchange.pattern.on(network).cost(exchange.size), exchange.pattern
-        row[: pattern.stages] = pattern.by_stage(cost.streaming)
-        if (key := (pattern, cost.choice.algorithm)) not in fullness:
-            fullness[key] = tier_fullness(network, cost.link_bytes())
-        rows.append(fullness[key])
-    steady = np.minimum(steady + waits, duration)
-    for name, share in steady_savings(network.fabric, np.array(rows)).items():
+    steady, rows, fullness = np.zeros_like(duration), [], dict[Solution, Floats]()
+    for row, (pattern, size) in zip(steady, graph.exchanges, strict=True):
+        cost = pattern.cost(size)
+        solved = cost.solved
+        per_byte = solved.kept(("per_byte", pattern.stages), partial(pattern.by_stage, solved.model.per_byte))
+        row[: pattern.stages] = size * cost.share * per_byte
+        if solved.solution not in fullness:
+            fullness[solved.solution] = solved.kept("fullness", partial(_fullness, network, solved))
+        rows.append(fullness[solved.solution])
+    steady, table = np.minimum(steady + waits, duration), np.array(rows)
+    savings = network.kept(steady_savings, lambda: Memo[dict[str, Floats]](_KEPT_JOBS))
+    for name, share in savings.get(table.tobytes(), partial(steady_savings, network.fabric, table)).items():
         yield name, steady * share[:, None]
     yield LATENCY, (duration - steady) * (1 - 1 / RELIEF)
 
 
+def _fullness(network: CollectiveNetwork, solved: SolvedChoice) -> Floats:
+    return tier_fullness(network, Cost(solved, 1.0).link_bytes())
+
+
 def _with_faster_compute(
-    step_model: StepModel, step: Step, network: CollectiveNetwork, pace: Floats, waits: Floats
+    step_model: StepModel,
+    step: Step,
+    network: CollectiveNetwork,
+    pace: Floats,
+    duration: Floats,
+    waits: Floats,
 ) -> Iterator[tuple[str, float]]:
     """The step's time with each resource of the GPU relieved, the likeliest first."""
-    graph, transformer, duration = step.graph, step.transformer, step.graph.durations(network) + waits
+    graph, transformer = step.graph, step.transformer
     healthy = step_model.healthy_pace(len(step.gpus)) if transformer else 1.0
     if pace.max() > healthy * (1 + 1e-9):
         yield "slow_gpu", evaluate_quickly(graph, np.maximum(pace / RELIEF, healthy), duration).time_s
         if pace.min() > healthy * RELIEF or pace.max() > healthy * RELIEF**2:
             return  # faster GPUs would help through the slow ones alone
     if transformer and transformer.job.offload:  # the only timers on that stream are the CPUs' updates
-        tasks = (
-            task._replace(seconds=task.seconds / RELIEF) if task.lane == OFFLOAD else task
-            for task in graph.tasks
-        )
-        yield "cpu_optimizer", evaluate_quickly(replace(graph, tasks=tuple(tasks)), pace, duration).time_s
+        seconds = graph.table.seconds / np.where(graph.table.lane == OFFLOAD, RELIEF, 1.0)
+        yield "cpu_optimizer", evaluate_quickly(graph.with_seconds(seconds), pace, duration).time_s
     if transformer is None or transformer.job.layer_times:  # given times do not say what they are spent on
         yield "compute", evaluate_quickly(graph, pace / RELIEF, duration).time_s
         return
+    known = graph.structure.kept("faster", lambda: Memo[Floats | None](3 * _KEPT_JOBS))
+    for name in ("flops", "hbm", "host"):
+        faster = cache(partial(_faster_graph, step_model, step, transformer, name))
+        key = name, transformer.key, graph.table.seconds.tobytes()  # a sweep's other networks have these too
+        if (seconds := known.get(key, partial(_seconds_if_alike, graph, faster))) is not None:
+            yield name, evaluate_quickly(graph.with_seconds(seconds), pace, duration).time_s
+            continue
+        alone_s = faster().durations(network)
+        slowed_s = alone_s + waits if alone_s.shape == waits.shape else alone_s
+        yield name, evaluate_quickly(faster(), pace, slowed_s).time_s
+
+
+def _faster_graph(step_model: StepModel, step: Step, transformer: Transformer, resource: str) -> TaskGraph:
     gpu, constants = transformer.compute.gpu, step_model.constants
-    for name, faster in (*faster_gpus(gpu, RELIEF).items(), ("host", gpu)):
-        changed = shortened(constants, ("host.",), RELIEF) if name == "host" else constants
-        other = step_model.graph(
-            replace(transformer, compute=compute_of(transformer.job, faster, changed)), step.gpus
-        )
-        alone_s = other.durations(network)
-        yield (
-            name,
-            evaluate_quickly(
-                other, pace, alone_s + waits if alone_s.shape == waits.shape else alone_s
-            ).time_s,
-        )
+    if resource == "host":
+        constants = shortened(constants, ("host.",), RELIEF)
+    else:
+        gpu = faster_gpus(gpu, RELIEF)[resource]
+    return step_model.graph(
+        replace(transformer, compute=compute_of(transformer.job, gpu, constants)), step.gpus
+    )
+
+
+def _seconds_if_alike(graph: TaskGraph, other: Callable[[], TaskGraph]) -> Floats | None:
+    """The seconds of another graph's tasks, if that is all in which it differs."""
+    alike = other().structure is graph.structure and not any(
+        each.pattern.stream == SYNC for each in graph.exchanges
+    )  # DiLoCo divides its exchanges by the step's time
+    return other().table.seconds if alike else None

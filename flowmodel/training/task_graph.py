@@ -40,7 +40,8 @@ PARTS = {
     "bubble": walker.BUBBLE,
     "optimizer": walker.OPTIMIZER,
 }
-_KEPT_SECONDS = 4096  # of one pattern, over its sizes and stages
+_KEPT_SECONDS = 1024  # of one pattern, over its sizes and stages
+_KEPT_COSTS = 8
 _KEPT_STRUCTURES, _KEPT_OF_A_STRUCTURE = 64, 16
 _SHARED_STRUCTURE = 2**15  # the most passes and tasks of one that is kept for other graphs
 _BLANK = -1  # in place of an op
@@ -63,6 +64,7 @@ class CommPattern:
         None  # the same sends until they arrive, if their senders are free sooner
     )
     _planned: Memo[Communication] = field(default_factory=lambda: Memo(1), init=False)  # with its warnings
+    _costs: Memo[Cost] = field(default_factory=lambda: Memo(_KEPT_COSTS), init=False)
     _seconds: Memo[Floats] = field(default_factory=lambda: Memo(_KEPT_SECONDS, len), init=False)
 
     @property
@@ -96,9 +98,12 @@ class CommPattern:
             return self.moved(network).seconds(size)
         return self._seconds.get(size, lambda: self._solve(size))
 
+    def cost(self, size: float) -> Cost:
+        return self._costs.get(size, lambda: self.communication.cost(size))
+
     def is_seeded(self, size: float) -> bool:
         """Tell whether another seed could change its routes at a size."""
-        return self.typical is None and self.communication.solved(size).seeded
+        return self.typical is None and self.cost(size).solved.seeded
 
     def least_seconds(self, size: float) -> Floats:
         """Return the same at the best moment, if faults come and go."""
@@ -121,7 +126,7 @@ class Exchange(NamedTuple):
     size: float
 
     def cost(self) -> Cost:
-        return self.pattern.communication.cost(self.size)
+        return self.pattern.cost(self.size)
 
 
 class Task(NamedTuple):
@@ -337,8 +342,16 @@ class TaskGraph:
             else Exchange(each.pattern.moved(network), each.size)
             for each in self.exchanges
         )
-        other = replace(self, exchanges=tuple(exchanges))
-        vars(other).update(table=self.table, structure=self.structure)
+        return self._with(exchanges=tuple(exchanges))
+
+    def with_seconds(self, seconds: Floats) -> "TaskGraph":
+        """Return the same step, for the compiled walk alone, with other seconds for its tasks."""
+        return self._with(table=self.table._replace(seconds=seconds))
+
+    def _with(self, **changes: object) -> "TaskGraph":
+        """A copy that keeps what has been worked out of the tasks."""
+        other = replace(self)
+        vars(other).update({"table": self.table, "structure": self.structure, **changes})
         return other
 
     def exchange_counts(self) -> Floats:

@@ -8,8 +8,8 @@ import numpy as np
 from flowmodel.arrays import Floats, Ints
 from flowmodel.collectives import CollectiveNetwork
 from flowmodel.errors import warn
+from flowmodel.memo import Memo
 from flowmodel.outcome import Columns, Outcome, Scalar
-from flowmodel.simulation.bottleneck import over_tiers
 from flowmodel.spec import parse
 from flowmodel.training import AnyJob, Job, Step, report
 from flowmodel.training.bottleneck import StepVerdict, lost_to_network_s, step_verdict
@@ -24,6 +24,8 @@ from flowmodel.training.search_space import SEARCHED, SearchSpace
 from flowmodel.training.step import StepModel
 from flowmodel.training.transformer import Transformer
 from flowmodel.units import format_size
+
+_untimed: Memo[dict[str, Scalar]] = Memo(1024)  # a run's draws and a sweep's networks share these
 
 
 def run_job(
@@ -72,7 +74,7 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
     network, chosen = model.network, {}
     time_s, transformer, fabric = step.timing.time_s, step.transformer, network.fabric
     parts = report.breakdown(step)
-    summary: dict[str, Scalar] = {"time_s": time_s, **{key: part.mean() for key, part in parts.items()}}
+    summary: dict[str, Scalar] = dict(report.mean_breakdown(step))
     summary |= throughput(job, step, time_s)
     if not network.ideal:
         summary |= report.time_range(step, model.constants)._asdict()
@@ -84,23 +86,16 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
         title = _title(transformer)
         if isinstance(job, Job) and job.layout is not None:
             chosen = layout_columns(transformer.job)
-        summary |= chosen | _layout(transformer) | memory_summary(transformer, network.seed)
-        summary |= launch_summary(transformer.job, transformer.layout.dims.dp)
-        for note in transformer.compute.notes:
-            warn(note)
-        if caveat := convergence_note(transformer.job):
-            summary["convergence"] = "not modelled"
-            warn(caveat)
+        seed = network.seed if transformer.job.model.experts else 0
+        summary |= chosen | _untimed.get((transformer.key, seed), lambda: _untimed_summary(transformer, seed))
         warn_of_islands_on_several_sites(transformer.layout, fabric, step.gpus)
     summary |= (verdict or step_verdict(model, step))._asdict()
-    summary["approximate"] = any(exchange.cost().solved.approximate for exchange in step.graph.exchanges)
-    if step.graph.exchanges and not network.ideal:
-        summary["channel_buffer_bytes"] = max(
-            each.cost().solved.channel_buffer for each in step.graph.exchanges
-        )
-    sent, on_links = report.sent_bytes(step), report.link_bytes(step, network)
-    by_tier = {name: np.zeros(len(fabric.tier_names)) for name in sent}
-    by_tier |= {name: over_tiers(np.add, fabric, link_bytes) for name, link_bytes in on_links.items()}
+    solved = [exchange.cost().solved for exchange in step.graph.exchanges]
+    summary["approximate"] = any(each.approximate for each in solved)
+    if solved and not network.ideal:
+        summary["channel_buffer_bytes"] = max(each.channel_buffer for each in solved)
+    sent, carried = report.sent_bytes(step), report.StepTraffic(step, network)
+    by_tier = dict.fromkeys(sent, np.zeros(len(fabric.tier_names))) | carried.on_tiers()
     summary |= {f"{name}_bytes": size for name, size in sent.items()}
     tier_keys = [f"tier_{tier.replace('-', '_').replace(' ', '_')}_bytes" for tier in fabric.tier_names]
     summary |= dict(zip(tier_keys, np.sum(list(by_tier.values()), axis=0).tolist(), strict=True))
@@ -109,7 +104,7 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
     return Outcome(
         title,
         summary,
-        lambda: sum(on_links.values(), np.zeros(len(fabric.capacity))),
+        carried.on_links,
         parts=tuple(parts),
         headline=[key for key in ("tokens_per_s", "mfu", "samples_per_s", *chosen) if key in summary],
         tables={
@@ -144,7 +139,7 @@ def throughput(job: AnyJob, step: Step, time_s: float) -> dict[str, float]:
 
 def step_link_bytes(step: Step, network: CollectiveNetwork) -> Floats:
     """Return the bytes that one step puts on each link."""
-    return sum(report.link_bytes(step, network).values(), np.zeros(len(network.capacity)))
+    return report.StepTraffic(step, network).on_links()
 
 
 def _title(transformer: Transformer) -> str:
@@ -156,9 +151,22 @@ def _title(transformer: Transformer) -> str:
     return ", ".join([f"A step of {job.model.name} on {dims.gpus:,} {gpus}", *sizes])
 
 
-def _layout(transformer: Transformer) -> dict[str, Scalar]:
+def _untimed_summary(transformer: Transformer, seed: int) -> dict[str, Scalar]:
+    """The columns and the warnings that need no network."""
     layout = transformer.layout
-    return {"gpus": layout.dims.gpus, "dp": layout.dims.dp, "micro_batches": layout.micro_batches}
+    summary: dict[str, Scalar] = {
+        "gpus": layout.dims.gpus,
+        "dp": layout.dims.dp,
+        "micro_batches": layout.micro_batches,
+        **memory_summary(transformer, seed),
+        **launch_summary(transformer.job, layout.dims.dp),
+    }
+    for note in transformer.compute.notes:
+        warn(note)
+    if caveat := convergence_note(transformer.job):
+        summary["convergence"] = "not modelled"
+        warn(caveat)
+    return summary
 
 
 def memory_summary(transformer: Transformer, seed: int) -> dict[str, Scalar]:
