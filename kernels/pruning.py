@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowmodel.kernels.dtypes import F64
+from flowmodel.kernels.dtypes import F64, U64
 from flowmodel.kernels.jit import kernel
 from flowmodel.kernels.reference import by_reference
 from flowmodel.kernels.sharing import NONE, Indices
@@ -45,6 +45,19 @@ def mark_users(m: Compressed, group: Indices, user: Indices) -> None:
         for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
             row = np.uint32(m.place[e])
             user[row] = own if (user[row] == UNUSED) | (user[row] == own) else SEVERAL
+
+
+@kernel
+def find_sharers(m: Compressed, group: Indices, first: int, users: U64, met: U64) -> None:
+    """Give each group the bits of the earlier users of its rows. The 64 groups from `first` on have a bit."""
+    for j in range(len(group)):
+        place, found = group[j] - first, met[group[j]]
+        own = np.uint64(1) << np.uint64(place) if 0 <= place < 64 else np.uint64(0)
+        for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
+            row = np.uint32(m.place[e])
+            found |= users[row]
+            users[row] |= own
+        met[group[j]] = found
 
 
 @kernel

@@ -3,7 +3,7 @@
 Each pipeline stage runs routines of tasks in order, as a GPU runs kernels. COMPUTE occupies the GPU. START
 queues an exchange on a stream and returns at once. WAIT blocks until all but the stream's latest few
 exchanges have ended. A routine that finds and leaves every stream idle takes the same time whenever it
-runs, so it is walked once and replayed.
+runs, so it is walked once and replayed, unless the spans of its exchanges are wanted.
 """
 
 from typing import NamedTuple
@@ -32,6 +32,7 @@ class Program(NamedTuple):
     duration: F64  # (exchanges, stages)
     pace: F64  # per stage: seconds taken per second of compute
     slowdown: F64  # per stream: the share of compute speed lost while it is busy
+    watched: I64  # (exchanges, stages) the list in which its spans are noted, or -1. It may have no rows
 
 
 @by_reference
@@ -39,17 +40,17 @@ class Passes(NamedTuple):
     """(stages, passes) arrays in running order, and what the stages send each other."""
 
     source: I32  # the pass whose send it waits for, as stage * passes + turn, or -1
-    send: I32  # the row of `send_s` that follows it, or -1
+    send: I32  # which of the `sends` follows it, or -1
     variant: I32
     routine: I64  # (stages, variants)
-    send_s: F64  # (2, stages) to the next stage and to the previous
+    sends: I64  # the exchanges to the next stage and to the previous
     flight_s: F64  # (2, stages) for which a send is still on its way after its sender is free
     sends_overlap: bool
 
 
 @by_reference
 class State(NamedTuple):
-    """Per stage. All start at zero but `arrival` and `took`, which start at -1."""
+    """Per stage. All start at zero but `arrival` and `took`, which start at -1, and `noted`."""
 
     now: F64
     spent: F64  # (stages, PARTS)
@@ -61,6 +62,8 @@ class State(NamedTuple):
     took: F64  # (stages, routines) the time of a routine that can be replayed
     split: F64  # (stages, routines, PARTS) the parts of that time
     replays: I64  # (stages, routines) not yet booked in `spent`
+    noted: I64  # for each list of spans, its next place in `spans`
+    spans: F64  # (places, start or end)
 
 
 @subroutine
@@ -100,23 +103,38 @@ def _quiet(state: State, stage: int) -> bool:
 
 
 @subroutine
-def _run(program: Program, state: State, stage: int, routine: int) -> None:
-    """Run one routine on one stage."""
-    depth = state.ends.shape[2]
+def _occupy(program: Program, state: State, stage: int, stream: int, exchange: int) -> bool:
+    """Queue an exchange on a stream. Returns whether its span was noted."""
+    start = max(state.now[stage], state.idle_at[stage, stream])
+    state.idle_at[stage, stream] = end = start + program.duration[exchange, stage]
+    own = program.watched[exchange, stage] if len(state.noted) else -1
+    if own >= 0:
+        state.spans[state.noted[own], 0], state.spans[state.noted[own], 1] = start, end
+        state.noted[own] += 1
+    return bool(own >= 0)
+
+
+@subroutine
+def _run(program: Program, state: State, stage: int, routine: int) -> bool:
+    """Run one routine on one stage. Returns whether any span was noted."""
+    depth, noted = state.ends.shape[2], False
     for place in range(program.bounds[routine], program.bounds[routine + 1]):
         task = program.code[place]
         lane, operand = program.lane[task], program.operand[task]
         if program.op[task] == COMPUTE:
             _compute(program, state, stage, program.seconds[task], lane)
         elif program.op[task] == START:
-            seconds = program.seconds[task] if operand < 0 else program.duration[operand, stage]
-            end = max(state.now[stage], state.idle_at[stage, lane]) + seconds
-            state.idle_at[stage, lane] = end
-            state.ends[stage, lane, state.started[stage, lane] % depth] = end
+            if operand < 0:
+                start = max(state.now[stage], state.idle_at[stage, lane])
+                state.idle_at[stage, lane] = start + program.seconds[task]
+            else:
+                noted |= _occupy(program, state, stage, lane, operand)
+            state.ends[stage, lane, state.started[stage, lane] % depth] = state.idle_at[stage, lane]
             state.started[stage, lane] += 1
         elif state.started[stage, lane] > operand:
             awaited = (state.started[stage, lane] - 1 - operand) % depth
             _wait(state, stage, state.ends[stage, lane, awaited], lane)
+    return noted
 
 
 @subroutine
@@ -130,8 +148,7 @@ def _run_or_replay(program: Program, state: State, stage: int, routine: int) -> 
     if not known:
         for part in range(PARTS):
             state.split[stage, routine, part] = -state.spent[stage, part]
-    _run(program, state, stage, routine)
-    if quiet and _quiet(state, stage):
+    if not _run(program, state, stage, routine) and quiet and _quiet(state, stage):
         state.took[stage, routine] = state.now[stage] - began
         for part in range(PARTS):
             state.split[stage, routine, part] += state.spent[stage, part]
@@ -151,12 +168,12 @@ def _advance(program: Program, passes: Passes, state: State, stage: int) -> int:
             if arrival < 0.0:
                 break
             row = passes.send[sender, sent]
-            _wait(state, stage, arrival - passes.send_s[row, sender], BUBBLE)
+            _wait(state, stage, arrival - program.duration[passes.sends[row], sender], BUBBLE)
             _wait(state, stage, arrival + passes.flight_s[row, sender], PP)
         _run_or_replay(program, state, stage, passes.routine[stage, passes.variant[stage, turn]])
         if send >= 0:
-            arrival = max(state.now[stage], state.idle_at[stage, PP]) + passes.send_s[send, stage]
-            state.idle_at[stage, PP] = state.arrival[stage, turn] = arrival
+            _occupy(program, state, stage, PP, passes.sends[send])
+            state.arrival[stage, turn] = arrival = state.idle_at[stage, PP]
             if not passes.sends_overlap:
                 _wait(state, stage, arrival, PP)
         state.cursor[stage] += 1
@@ -187,3 +204,18 @@ def walk(program: Program, passes: Passes, state: State, opening: I64, closing: 
         for stage in range(stages):
             _wait(state, stage, latest, parts[row])
     return True
+
+
+@kernel
+def overlap(spans: F64, first: I64, last: I64, one: I64, other: I64) -> bool:
+    """Whether the lists of any pair have spans that overlap. List i is spans[first[i]:last[i]], in order."""
+    for pair in range(len(one)):
+        a, b = first[one[pair]], first[other[pair]]
+        while a < last[one[pair]] and b < last[other[pair]]:
+            if spans[a, 1] <= spans[b, 0]:
+                a += 1
+            elif spans[b, 1] <= spans[a, 0]:
+                b += 1
+            else:
+                return True
+    return False

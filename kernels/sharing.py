@@ -26,6 +26,11 @@ def record(**fields: str) -> np.dtype[Any]:
     return np.dtype((np.record, np.dtype(list(fields.items()), align=True)))
 
 
+def copied(records: Records) -> Records:
+    """Return a copy, which is made as bytes, since numpy copies records one field at a time."""
+    return np.ndarray(records.shape, records.dtype, records.view(np.uint8).copy())
+
+
 INDEX = np.dtype(np.int32)
 FLOW = record(
     level="f8",  # for a pooled flow, the level that it has booked on its other links

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from flowmodel.arrays import Floats, Ints, spans
 from flowmodel.engine.inputs import (
+    MAX_ENTRIES,
     RANGES,
     Matrix,
     ValidRange,
@@ -18,7 +19,7 @@ from flowmodel.engine.storage import with_room
 from flowmodel.errors import InputError
 from flowmodel.kernels.columns import UNSEEN, InputColumns, add_flows, make_room
 from flowmodel.kernels.events import withdraw
-from flowmodel.kernels.sharing import ACTIVE, POOLED, EngineState, Indices, empty_sharing
+from flowmodel.kernels.sharing import ACTIVE, POOLED, EngineState, Indices, allocate, empty_sharing
 
 ANY_SIZE = ValidRange(0.0, np.inf, "a number of bytes, zero or more (inf to run until removed)")
 
@@ -82,15 +83,24 @@ class Engine:
             optional("weight", weight, count, 1.0),
             optional("limit", limit, count, np.inf),
         )
-        sharing = with_room(with_room(self._sharing, "flows", count), "entries", len(row))
-        unseen = rows - int(sharing.counters["links"][0])
-        self._sharing = sharing = with_room(sharing, "links", min(len(row), unseen))
-        flows, entries = int(sharing.counters["flows"][0]), int(sharing.counters["entries"][0])
-        chosen = np.arange(count, dtype=np.int32)
-        add_flows(sharing, InputColumns(first, row, share, *terms), chosen, self._capacity, self._seen)
-        while not make_room(self._sharing, entries):
-            self._sharing = with_room(self._sharing, "slots", len(self._sharing.members) + len(row))
-        return np.arange(flows, flows + count)
+        return self._add(InputColumns(first, row, share, *terms), np.arange(count, dtype=np.int32), len(row))
+
+    def _add(self, columns: InputColumns, chosen: Indices, entries: int) -> Ints:
+        """Add the chosen columns, which are not checked. They have so many entries."""
+        sharing, counters = self._sharing, self._sharing.counters[0]
+        flows, links = int(counters["flows"]), min(entries, len(self._capacity) - int(counters["links"]))
+        if flows or entries > MAX_ENTRIES:
+            for kind, more in (("flows", len(chosen)), ("entries", entries), ("links", links)):
+                sharing = with_room(sharing, kind, more)
+        else:
+            sharing = sharing._replace(
+                **allocate(flows=len(chosen), entries=entries, links=links, slots=entries)
+            )
+        self._sharing, first_entry = sharing, int(counters["entries"])
+        add_flows(sharing, columns, chosen, self._capacity, self._seen)
+        while not make_room(self._sharing, first_entry):
+            self._sharing = with_room(self._sharing, "slots", len(self._sharing.members) + entries)
+        return np.arange(flows, flows + len(chosen))
 
     def await_together(self, columns: Ints) -> None:
         """Let `advance` go on until the last of these finishes. They come straight from one `add`."""

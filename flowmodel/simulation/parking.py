@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from flowmodel.arrays import Floats, Ints
 from flowmodel.engine import Engine
 from flowmodel.kernels import execute as loop
-from flowmodel.kernels.sharing import INDEX, NONE, PARKED, Records
+from flowmodel.kernels.columns import InputColumns
+from flowmodel.kernels.schedule import STREAMS
+from flowmodel.kernels.sharing import INDEX, NONE, PARKED, Indices, Records
 from flowmodel.simulation.active import Left
 from flowmodel.simulation.pruning import side_by_side
 from flowmodel.simulation.transfer import Transfer, link_numbers
@@ -22,6 +25,38 @@ class Parked(NamedTuple):
     lane: int
     weight: float
     each_step: float  # how often it is sent
+
+
+class ParkedTransfers(NamedTuple):
+    """All the transfers of a job that has a simulator to itself, in the records of `kernels/execute.py`.
+
+    The simulator's links have that `capacity`. Each flow is one of the matrix's columns, with its own terms.
+    """
+
+    matrix: sparse.csc_array
+    capacity: Floats
+    weight: Floats  # of each column,
+    lane: Indices  # and its lane
+    column: Ints  # of each flow
+    size: Floats
+    limit: Floats
+    sendings: Records
+    phases: Records
+    footprints: Records
+    rivals: Indices
+
+
+def park_all(state: loop.Programs, engine: Engine, own: ParkedTransfers, weights: Floats) -> loop.Programs:
+    """Put a lone job's flows in its empty engine, and return the state. `weights` has each stream's."""
+    weight = own.weight * weights[own.lane % STREAMS]
+    matrix, zeros, count = own.matrix, np.zeros(len(weight)), len(own.column)
+    columns = InputColumns(matrix.indptr, matrix.indices, matrix.data, zeros, zeros, weight, zeros)
+    engine._add(columns, own.column.astype(INDEX), int(np.diff(matrix.indptr)[own.column].sum()))
+    engine.state.progress["total"][:count] = own.size / weight[own.column]
+    engine.state.terms["limit"][:count] = own.limit
+    loop.park(engine.state, 0)
+    lanes = own.lane[own.column]
+    return state._replace(phases=own.phases, owner=lanes, footprints=own.footprints, rivals=own.rivals)
 
 
 def park(state: loop.Programs, engine: Engine, old: Sequence[Parked], new: Sequence[Parked]) -> loop.Programs:
@@ -70,15 +105,19 @@ def left_to_send(state: loop.Programs, engine: Engine, parked: Parked) -> Left |
     return left
 
 
-def _rivals(footprints: list[tuple[int, int]]) -> tuple[Records, Records]:
+def _rivals(footprints: list[tuple[int, int]]) -> tuple[Records, Indices]:
     """Given lanes with their links, return their records, and each one's rivals on other lanes in turn."""
     lane = np.array([lane for lane, _ in footprints])
     links = [link_numbers(bits).astype(INDEX) for _, bits in footprints]
     first = np.cumsum([0, *map(len, links)], dtype=INDEX)
     uses = sparse.csr_array((np.ones(first[-1], bool), np.concatenate(links), first))
     shared = uses @ uses.T
-    own = np.repeat(np.arange(len(lane)), np.diff(shared.indptr))
-    other = lane[shared.indices] != lane[own]
-    table, bounds = np.zeros(len(lane), loop.FOOTPRINT), np.searchsorted(own[other], np.arange(len(lane) + 1))
+    return footprint_tables(lane, np.repeat(np.arange(len(lane)), np.diff(shared.indptr)), shared.indices)
+
+
+def footprint_tables(lane: Ints, own: Ints, other: Ints) -> tuple[Records, Indices]:
+    """Return the footprints' records and rivals, from their lanes and the sorted pairs that share a link."""
+    apart = lane[other] != lane[own]
+    table, bounds = np.zeros(len(lane), loop.FOOTPRINT), np.searchsorted(own[apart], np.arange(len(lane) + 1))
     table["lane"], table["first"], table["last"] = lane, bounds[:-1], bounds[1:]
-    return table, shared.indices[other].astype(INDEX)
+    return table, other[apart].astype(INDEX)

@@ -16,7 +16,7 @@ from flowmodel.kernels.sharing import ENDED, INDEX, NODE, NONE, Records
 from flowmodel.kernels.threads import stop_if_abandoned
 from flowmodel.simulation.active import Callback, Left
 from flowmodel.simulation.head_start import wait_for_loop
-from flowmodel.simulation.parking import Parked, left_to_send, park
+from flowmodel.simulation.parking import Parked, ParkedTransfers, left_to_send, park, park_all
 from flowmodel.simulation.transfer import Transfer
 from flowmodel.transport.priority import ranked
 
@@ -32,11 +32,12 @@ class StepProgram:
 
     Every stage has the same number of `items`. `ends_s` gains the end of each step, and `spans`, unless it
     is None, arrays of log entries for the tasks. Items, places and stages count from the program's own first.
+    The runner takes the records as its own.
     """
 
     code: Records
     items: Records  # (stages, items)
-    transfers: list[list[Transfer]]  # by exchange and stage
+    transfers: list[list[Transfer]] | ParkedTransfers  # by exchange and stage
     counts: Floats  # of their starts in a step
     streams: list[int]  # by exchange
     priority: list[int]  # by stream
@@ -116,7 +117,7 @@ class ProgramRunner:
     def mean_s(self, program: StepProgram) -> Floats:
         """Return the mean time so far of each exchange on each stage, or 0 if it has not run."""
         first = self._state.stages["sendings"][self._stages(program)]
-        sendings = self._state.sendings[first + np.arange(len(program.transfers))[:, None]]
+        sendings = self._state.sendings[first + np.arange(len(program.streams))[:, None]]
         return np.asarray(sendings["added"] / np.maximum(sendings["runs"], 1))
 
     @property
@@ -195,7 +196,10 @@ class ProgramRunner:
         state, new = self._state, []
         for number, program in list(enumerate(self._programs))[self._offered :]:
             state.jobs["skipped"][number], state.jobs["turns"][number] = 0, NONE
-            weights = np.asarray(ranked(program.weight, program.priority)).tolist()
+            weights = np.asarray(ranked(program.weight, program.priority))
+            if isinstance(program.transfers, ParkedTransfers):
+                self._state = park_all(state, engine, program.transfers, weights)
+                continue
             exchanges = list(zip(program.transfers, program.streams, program.counts.tolist(), strict=True))
             for own, stage in enumerate(self._stages(program).tolist()):
                 first = int(state.stages["sendings"][stage])
@@ -234,6 +238,7 @@ class ProgramRunner:
                     calls.append(self._then.pop(number))
                 continue
             _, _, stream, exchange = state.code[place].item()
+            assert isinstance(program.transfers, list)
             transfer = program.transfers[exchange][stage - job["first"]]
             calls.append(partial(self._send, transfer, *self._terms(stage, stream)))
             self._hosted += 1
@@ -275,13 +280,18 @@ class ProgramRunner:
         tables["entering"] = [state.entering, np.zeros(stages * STREAMS, INDEX)]
         tables["timers"] = [state.timers, np.zeros(stages * loop.TIMERS, NODE)]
         tables["timer_place"] = [state.timer_place, np.full(stages * loop.TIMERS, NONE, INDEX)]
-        joined = {name: np.concatenate(parts, dtype=parts[0].dtype) for name, parts in tables.items()}
-        self._state = state._replace(**joined)
+        self._state = state._replace(**{name: _joined(parts) for name, parts in tables.items()})
+
+
+def _joined(parts: list[Records]) -> Records:
+    if len(parts) == 2 and not len(parts[0]):
+        return parts[1]
+    return np.concatenate(parts, dtype=parts[0].dtype)
 
 
 def _tables(program: StepProgram, first: dict[str, int]) -> dict[str, Records]:
     """Return a program's records, to stand after so many of each kind."""
-    (count, each), items = program.items.shape, program.items.flatten()
+    (count, each), items = program.items.shape, program.items.ravel()
     job, stages, lanes = (
         np.zeros(1, loop.JOBS),
         np.zeros(count, loop.STAGE),
@@ -291,18 +301,21 @@ def _tables(program: StepProgram, first: dict[str, int]) -> dict[str, Records]:
     job["traced"] = program.spans is not None
     stages["first"] = first["items"] + each * np.arange(count)
     stages["last"], stages["job"] = stages["first"] + each, first["jobs"]
-    stages["sendings"] = first["sendings"] + len(program.transfers) * np.arange(count)
+    stages["sendings"] = first["sendings"] + len(program.streams) * np.arange(count)
     lanes["slowdown"], lanes["footprint"] = np.tile(program.slowdown, count), NONE
     if program.spans is not None:
         items["replay"] = NONE
     replays = np.zeros(items["replay"].max() + 1, loop.REPLAY)
     counted = {"first": "code", "last": "code", "needs": "items", "receiver": "stages", "replay": "replays"}
     for name, table in counted.items():
-        items[name] += first[table] * (items[name] != NONE)
-    items["sent"] = -1.0
-    sendings = np.zeros(count * len(program.transfers), loop.SENDING)
-    by_stage = (row[stage] for stage in range(count) for row in program.transfers)
-    sendings["delay"] = [loop.HOSTED if _is_hosted(transfer) else transfer.alone_s for transfer in by_stage]
+        if first[table]:
+            items[name] += first[table] * (items[name] != NONE)
+    if isinstance(program.transfers, ParkedTransfers):
+        sendings = program.transfers.sendings
+    else:
+        sendings = np.zeros(count * len(program.streams), loop.SENDING)
+        by_stage = (row[stage] for stage in range(count) for row in program.transfers)
+        sendings["delay"] = [loop.HOSTED if _is_hosted(each) else each.alone_s for each in by_stage]
     tables = {"jobs": job, "stages": stages, "lanes": lanes, "items": items, "code": program.code}
     return tables | {"sendings": sendings, "replays": replays}
 

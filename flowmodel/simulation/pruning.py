@@ -47,6 +47,18 @@ def used_by_several(grouped: Iterable[tuple[sparse.csc_array, Ints]], rows: int)
     return several
 
 
+def sharing_rows(grouped: Iterable[tuple[sparse.csc_array, Ints]], count: int, rows: int) -> Bools:
+    """Return, for each pair of so many groups, whether they share a row. A matrix comes with its groups."""
+    lots = [(_arrays(matrix), group.astype(INDEX)) for matrix, group in grouped]
+    met = np.zeros((-(-count // 64), count), "<u8")
+    for word, own in enumerate(met):
+        users = np.zeros(rows, np.uint64)
+        for arrays, group in lots:
+            pruning.find_sharers(arrays, group, 64 * word, users, own)
+    earlier = np.unpackbits(met.T.copy().view(np.uint8), axis=1, count=count, bitorder="little").view(bool)
+    return earlier | earlier.T
+
+
 def joined(matrix: sparse.csc_array, group: Ints, count: int, factor: Floats) -> sparse.csc_array:
     """Return a column for each of so many groups: the sum of its columns, each times its factor."""
     order = np.argsort(group, kind="stable").astype(INDEX)

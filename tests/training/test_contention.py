@@ -6,15 +6,18 @@ from scipy import sparse
 from training import toys
 
 import flowmodel as fm
-from flowmodel.collectives import Method
+from flowmodel.collectives import CollectiveNetwork, Method
 from flowmodel.collectives.transfers import part_transfers
 from flowmodel.simulation.apart import times_apart
-from flowmodel.simulation.pruning import fastest_rates, on_binding_links
+from flowmodel.simulation.pruning import fastest_rates, on_binding_links, sharing_rows
 from flowmodel.simulation.simulator import Simulator
+from flowmodel.topologies import clos
 from flowmodel.training import parse_job
 from flowmodel.training.evaluators import auto
+from flowmodel.training.evaluators.executor import StepExecutor
 from flowmodel.training.evaluators.quick import evaluate_quickly
 from flowmodel.training.evaluators.rivalry import Rivalry
+from flowmodel.training.evaluators.transfers import stage_transfers
 from flowmodel.training.step import StepModel
 from flowmodel.training.workload import run_job
 
@@ -123,6 +126,54 @@ def test_the_bounds_hold_and_the_shortcuts_stay_within_one_percent(seed, monkeyp
     assert default == pytest.approx(full, rel=0.01)
 
 
+@pytest.mark.parametrize(("pause", "simulated", "time_s"), [("31ms", False, 0.034), ("29ms", True, 0.033)])
+def test_a_step_is_simulated_only_if_they_overlap_in_time(pause, simulated, time_s):
+    """The first gather takes 30 ms and the second 3. Where they overlap, the links are full for 33 ms."""
+    large = {"op": "all_gather", "size": "400MB", "background": True}
+    phases = [large, {"compute": pause}, {"op": "all_gather", "size": "40MB", "dimension": "tp"}]
+    step = StepModel(toys.star(4)).time(parse_job({"phases": phases}))
+    assert (step.simulated, step.timing.time_s) == (simulated, pytest.approx(time_s))
+
+
+def drawn_job(seed):
+    pick = np.random.default_rng(seed).choice
+    keys = {"tp": int(pick([1, 2])), "pp": int(pick([2, 2, 4])), "zero_stage": int(pick([0, 0, 1, 3]))}
+    times = {name: float(10 ** pick([-4.0, -2.5, -2])) for name in ("forward", "backward")}
+    return toys.job(
+        **keys,
+        overlap_dp=bool(pick([0, 0, 1])),
+        global_batch=8 // keys["tp"] // keys["pp"] * int(pick([1, 2, 3, 4])),
+        seq_len=int(pick([64, 1024, 4096])),
+        order=[["tp", "cp", "dp", "pp"], ["pp", "tp", "dp"]][pick(2)],
+        layer_times={"dense": times, "head": toys.INSTANT},
+    )
+
+
+def one_gpu_nodes():
+    node = {"preset": "dgx-a100", "gpus": 1, "nics": 1, "gpus_per_pcie_switch": 1}
+    return CollectiveNetwork(clos(node=node, nodes=8, nodes_per_leaf=2, oversubscription=2))
+
+
+def test_steps_whose_exchanges_keep_apart_take_their_quick_time():
+    model, verdicts = StepModel(one_gpu_nodes()), []
+    for seed in range(40):
+        plan = model.plan(drawn_job(seed))
+        graph, pace, network = plan.graph, plan.paces[0], model.network
+        plain = StepExecutor(Simulator(network), graph, pace, stage_transfers(graph, network)).run_step()
+        step = model.evaluate(plan, bounds=False)
+        assert step.timing.time_s == pytest.approx(plain.time_s, rel=1e-9)
+        assert step.timing.spent == pytest.approx(plain.spent, rel=1e-6, abs=1e-12)
+        assert Rivalry(graph, network).meets.any()
+        verdicts.append(step.simulated)
+    assert 5 <= sum(verdicts) <= 35
+
+
+def test_a_step_does_not_depend_on_those_before():
+    used, jobs = StepModel(one_gpu_nodes()), [drawn_job(seed) for seed in range(24)]
+    times = [used.time(job).timing.time_s for job in jobs]
+    assert times[16:] == [StepModel(one_gpu_nodes()).time(job).timing.time_s for job in jobs[16:]]
+
+
 def test_a_group_speeds_up_when_its_sibling_has_gone():
     """Two rings share an uplink, which the library cannot quite fill."""
     network, rings = toys.cluster(4, 2, 16), np.array([[0, 16], [8, 24]])
@@ -175,6 +226,15 @@ def test_dropping_links_that_hold_nothing_back_changes_no_time(seed):
     assert len(links) < 40
     found = fm.completion_times(small, capacity[links], size, start, weight, rates)
     assert found == pytest.approx(fm.completion_times(matrix, capacity, size, start, weight))
+
+
+@pytest.mark.parametrize("groups", [3, 64, 150])
+def test_groups_that_share_a_row_are_found(groups):
+    rng = np.random.default_rng(groups)
+    matrices, group = rng.random((2, 300, 100)) < 0.01, rng.integers(groups, size=(2, 100))
+    found = sharing_rows(zip(map(sparse.csc_array, matrices * 1.0), group, strict=True), groups, 300)
+    uses, others = np.hstack(matrices) @ np.eye(groups)[group.ravel()], ~np.eye(groups, dtype=bool)
+    assert np.array_equal(found[others], (uses.T @ uses > 0)[others])
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,20 +1,20 @@
 """The default evaluator: the full evaluator's answer, within 1%, by the quickest way that will do.
 
-The quick evaluator gives a lower bound. It is the answer if no two communications can meet, or if the step
-is hardly longer when each meets every rival that it could. Otherwise the step is simulated.
+The quick evaluator gives a lower bound. It is the answer if no two communications that share a link are ever
+under way at once in it, or if the step is hardly longer when each meets every rival that it could. Otherwise
+the step is simulated.
 """
 
-from flowmodel.arrays import Floats
+from collections.abc import Sequence
+
 from flowmodel.collectives import CollectiveNetwork
 from flowmodel.collectives.calls import UnevenCall
 from flowmodel.simulation.simulator import Simulator
-from flowmodel.simulation.transfer import Transfer
 from flowmodel.training.evaluators.executor import StepExecutor
-from flowmodel.training.evaluators.full import evaluate_fully, is_reducible
+from flowmodel.training.evaluators.full import evaluate_fully, is_reducible, may_move
 from flowmodel.training.evaluators.quick import evaluate_quickly
 from flowmodel.training.evaluators.reduced import reduced_transfers
 from flowmodel.training.evaluators.rivalry import Rivalry
-from flowmodel.training.evaluators.transfers import StageTransfers
 from flowmodel.training.slowdown import ComputeSlowdown
 from flowmodel.training.task_graph import TaskGraph, Timing
 
@@ -29,10 +29,10 @@ def with_contention(
 ) -> Timing:
     """Return the timing of a step whose communications contend. That is `quick` itself if it will do.
 
-    Without `bounds` it is taken only if nothing can meet, as is best where two timings are subtracted.
+    Without `bounds` it is taken only if nothing meets, as is best where two timings are subtracted.
     """
     rivalry = Rivalry(graph, network)
-    if not rivalry.meets.any():
+    if not rivalry.meets.any() or (not may_move(rivalry) and rivalry.keep_apart(pace.stages)):
         return quick
     if not any(graph.priority) and network.transport.spec.sharing == "connection":
         work = rivalry.work()
@@ -53,22 +53,19 @@ def _in_lockstep(rivalry: Rivalry, pace: ComputeSlowdown, sends: list[int], quic
     That is an answer only if the joined exchanges' meetings add little to the step. It is tried on all the
     exchanges whose pairs send alike, and then on only the pipeline's `sends`.
     """
-    graph, alone_s = rivalry.graph, rivalry.graph.durations()
+    graph = rivalry.graph
 
-    def simulate(transfers: StageTransfers, capacity: Floats) -> Timing:
-        return StepExecutor(Simulator(capacity), graph, pace, transfers).run_step()
+    def simulate(lockstep: list[int], timers: Sequence[int] = ()) -> Timing:
+        transfers = reduced_transfers(rivalry, lockstep, timers)
+        return StepExecutor(Simulator(transfers.capacity), graph, pace, transfers).run_step()
 
     even = [
         number for number, each in enumerate(graph.exchanges) if not isinstance(each.pattern.call, UnevenCall)
     ]
-    timing = simulate(*reduced_transfers(rivalry, alone_s, even))
+    timing = simulate(even)
     if rivalry.busiest_link_s <= timing.time_s <= quick.time_s * (1 + LOCKSTEP_DELAY):
         return timing
     if not sends:
         return None
-    transfers, capacity = reduced_transfers(rivalry, alone_s, sends)
-    timing = simulate(transfers, capacity)
-    for number in sends:
-        transfers[number] = [Transfer(each.alone_s) for each in transfers[number]]
-    without = simulate(transfers, capacity)
+    timing, without = simulate(sends), simulate(sends, timers=sends)
     return timing if abs(timing.time_s - without.time_s) <= LOCKSTEP_DELAY * without.time_s else None

@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from flowmodel.arrays import Ints
 from flowmodel.errors import FlowmodelError, InputError
 from flowmodel.kernels import execute as loop
 from flowmodel.kernels import schedule as walker
-from flowmodel.kernels.sharing import NONE, Records
+from flowmodel.kernels.sharing import NONE, Records, copied
 from flowmodel.simulation.active import Callback
+from flowmodel.simulation.parking import ParkedTransfers
 from flowmodel.simulation.programs import StepProgram
 from flowmodel.simulation.simulator import HIGHEST_PRIORITY, Simulator
 from flowmodel.simulation.transfer import Transfer
@@ -32,17 +34,22 @@ class StepExecutor:
         simulator: Simulator,
         graph: TaskGraph,
         pace: ComputeSlowdown,
-        transfers: list[list[Transfer]],
+        transfers: list[list[Transfer]] | ParkedTransfers,
         weight: float = 1.0,
         priority: int = 0,
         traced: bool = False,
     ) -> None:
         _check_size(graph, MAX_TRACED_TASKS if traced else MAX_TASKS)
         self.simulator, self._graph, self._runner = simulator, graph, simulator.programs
-        self._tasks, self._numbers, code = _code(graph)
+        self._numbers, code, items = graph.structure.kept("program", partial(_program, graph))
+        code, items = copied(code), copied(items)
+        code["seconds"][: len(graph.code)] = graph.table.seconds[graph.code]
+        if graph.flight_s.any():
+            row = np.maximum(graph.order.send, 0)
+            items["flight"][:, 2 : 2 + 2 * row.shape[1] : 2] = np.take_along_axis(graph.flight_s.T, row, 1)
         self._program = program = StepProgram(
             code,
-            _items(graph),
+            items,
             transfers,
             graph.exchange_counts(),
             [exchange.pattern.stream for exchange in graph.exchanges],
@@ -90,18 +97,18 @@ class StepExecutor:
             np.pad(table, ((0, 0), (0, 1)), constant_values=-1)[log["stage"], turn].tolist()
             for table in (order.phase, order.chunk, order.micro_batch)
         )
-        tasks = map(self._tasks.__getitem__, self._numbers[log["place"]].tolist())
+        known = _tasks(self._graph)
+        tasks = map(known.__getitem__, self._numbers[log["place"]].tolist())
         spans = list(
             map(Span, log["stage"].tolist(), tasks, *labels, log["start"].tolist(), log["end"].tolist())
         )
         # Timers leave no log. The CPUs' update is one, and starts when the GPU's part of the update ends.
         on_cpus = [
-            task.op == walker.START and task.lane == walker.OFFLOAD and task.operand < 0
-            for task in self._tasks
+            task.op == walker.START and task.lane == walker.OFFLOAD and task.operand < 0 for task in known
         ]
         following = self._numbers.take(log["place"] + 1, mode="wrap")
         for row in np.flatnonzero(np.array(on_cpus)[following]).tolist():
-            before, task = spans[row], self._tasks[following[row]]
+            before, task = spans[row], known[following[row]]
             spans.append(before._replace(task=task, start_s=before.end_s, end_s=before.end_s + task.seconds))
         return spans
 
@@ -111,15 +118,21 @@ class StepExecutor:
         then()
 
 
-def _code(graph: TaskGraph) -> tuple[list[Task], Records, Records]:
-    """Return the tasks, and the code by their numbers and as records. Each send and its wait come last."""
+def _tasks(graph: TaskGraph) -> list[Task]:
+    """Return the graph's tasks, and after them each send and its wait."""
     tasks = list(graph.tasks)
     for exchange in graph.sends:
         tasks.append(Task(walker.START, walker.PP, exchange, 0.0, graph.exchanges[exchange].pattern.name))
         tasks.append(Task(walker.WAIT, walker.PP, 0, 0.0, "wait"))
+    return tasks
+
+
+def _program(graph: TaskGraph) -> tuple[Ints, Records, Records]:
+    """Return the code by its tasks' numbers and as records, and the items. None of them has its times."""
+    tasks = _tasks(graph)
     numbers = np.concatenate([graph.code, np.arange(len(graph.tasks), len(tasks))])
-    table = np.array([(task.seconds, task.op, task.lane, task.operand) for task in tasks], loop.TASK)
-    return tasks, numbers, table[numbers]
+    table = np.array([(0.0, task.op, task.lane, task.operand) for task in tasks], loop.TASK)
+    return numbers, table.take(numbers), _items(graph)
 
 
 def _items(graph: TaskGraph) -> Records:
@@ -127,6 +140,7 @@ def _items(graph: TaskGraph) -> Records:
     order, passes = graph.order, graph.order.phase.shape[1]
     items = np.zeros((graph.stages, 1 + 2 * passes + len(graph.closing)), loop.ITEM)
     items["needs"] = items["receiver"] = items["barrier"] = items["replay"] = NONE
+    items["sent"] = -1.0
     work, sends, closing = (
         items[:, 1 : 1 + 2 * passes : 2],
         items[:, 2 : 2 + 2 * passes : 2],
@@ -139,7 +153,6 @@ def _items(graph: TaskGraph) -> Records:
     closing["barrier"] = graph.closing_parts
     sends["first"] = len(graph.code) + 2 * np.maximum(order.send, 0)
     sends["last"] = sends["first"] + (order.send >= 0) * (1 if graph.sends_overlap else 2)
-    sends["flight"] = np.take_along_axis(graph.flight_s.T, np.maximum(order.send, 0), axis=1)
     stage, turn = np.nonzero(order.source >= 0)
     sender, sent_in = np.divmod(order.source[stage, turn], max(passes, 1))
     work["needs"][stage, turn] = sender * items.shape[1] + 2 + 2 * sent_in
@@ -149,10 +162,12 @@ def _items(graph: TaskGraph) -> Records:
 
 def count_tasks(graph: TaskGraph) -> int:
     """Return how many tasks all the stages run in a step."""
-    routines = np.column_stack(
-        [graph.opening, np.take_along_axis(graph.routine, graph.order.variant, axis=1), graph.closing.T]
-    )
-    return int(np.diff(graph.bounds)[routines].sum())
+
+    def count() -> int:
+        passes = np.take_along_axis(graph.routine, graph.order.variant, axis=1)
+        return int(np.diff(graph.bounds)[np.column_stack([graph.opening, passes, graph.closing.T])].sum())
+
+    return graph.structure.kept("tasks", count)
 
 
 def _check_size(graph: TaskGraph, most: int) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from flowmodel.collectives import CollectiveNetwork
+from flowmodel.simulation.parking import ParkedTransfers
 from flowmodel.simulation.rerouting import may_reroute, needs_rerouting, scale_out_links
 from flowmodel.simulation.simulator import Simulator
 from flowmodel.training.evaluators.executor import StepExecutor
@@ -23,6 +24,12 @@ from flowmodel.training.task_graph import Span, TaskGraph, Timing
 def is_reducible(network: CollectiveNetwork) -> bool:
     """Tell whether the network is only its capacities to a simulator, so that links may be left out."""
     return network.transport.spec.sharing == "connection" and not network.links_vary
+
+
+def may_move(rivalry: Rivalry) -> bool:
+    """Tell whether load-aware routing may move the step's communications as they come and go."""
+    sendings = float(np.sum(rivalry.counts * rivalry.meets))
+    return sendings > 0 and may_reroute(rivalry.network, sendings)
 
 
 def evaluate_fully(
@@ -59,7 +66,7 @@ def metered_step(
 
 def _rerouted(graph: TaskGraph, network: CollectiveNetwork, rivalry: Rivalry) -> StageTransfers | None:
     """Return the step's transfers if load-aware routing moves them when they meet."""
-    if not rivalry.meets.any() or not may_reroute(network, float(np.sum(rivalry.counts * rivalry.meets))):
+    if not may_move(rivalry):
         return None
     transfers = timers_where_private(
         graph, stage_transfers(graph, network), network, scale_out_links(network)
@@ -74,11 +81,15 @@ def _executor(
     rivalry: Rivalry,
     traced: bool = False,
 ) -> StepExecutor:
+    transfers: StageTransfers | ParkedTransfers | None
+    epochs = network.epochs if network.varies else ()
     if (transfers := _rerouted(graph, network, rivalry)) is not None:
         simulator = Simulator(network, reroutes=True)
+    elif is_reducible(network) and rivalry.meets.any():
+        transfers = reduced_transfers(rivalry)
+        simulator = Simulator(transfers.capacity, epochs=epochs)
     elif is_reducible(network):
-        transfers, capacity = reduced_transfers(rivalry, graph.durations())
-        simulator = Simulator(capacity, epochs=network.epochs if network.varies else ())
+        transfers, simulator = timers(rivalry.alone_s), Simulator(np.zeros(0), epochs=epochs)
     else:
         transfers = timers_where_private(graph, stage_transfers(graph, network), network)
         simulator = Simulator(network)

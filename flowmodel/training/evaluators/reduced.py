@@ -1,154 +1,196 @@
 """The transfers of a job that has the fabric to itself, cut down to what can affect their times."""
 
 import operator
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Sequence
 from functools import partial, reduce
-from itertools import chain, pairwise
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 from scipy import sparse
 
-from flowmodel.arrays import Floats, Ints
-from flowmodel.collectives.cost import PhaseColumns
+from flowmodel.arrays import Bools, Floats, Ints, spans
+from flowmodel.engine.steady import steady_rates
+from flowmodel.kernels import execute as loop
+from flowmodel.kernels.columns import InputColumns
+from flowmodel.kernels.schedule import STREAMS
+from flowmodel.kernels.sharing import INDEX
 from flowmodel.simulation.apart import times_apart
-from flowmodel.simulation.pruning import column_range, fastest_rates, joined, on_binding_links
+from flowmodel.simulation.parking import ParkedTransfers, footprint_tables
+from flowmodel.simulation.pruning import column_range, fastest_rates, joined, on_binding_links, sharing_rows
 from flowmodel.simulation.symmetry import marks_of, merge_alike, queue_demand
-from flowmodel.simulation.transfer import Transfer, TransferPhase, link_bits
-from flowmodel.training.evaluators.rivalry import BlockKey, Rivalry
-from flowmodel.training.evaluators.transfers import StageTransfers, timers
+from flowmodel.training.evaluators.rivalry import Rivalry
+from flowmodel.training.evaluators.shared_links import BlockKey, BytePhase, SharedLinks
 
 MIN_COLUMNS_FOR_SYMMETRY = 2000
-
-
-class _Block(NamedTuple):
-    """Columns that exchanges of any size share, on the links that are kept and in order of stage."""
-
-    order: Ints  # their numbers in a phase
-    matrix: sparse.csc_array
-    stage: Ints
-    fastest: Floats
-    by_stage: list[tuple[slice, sparse.csc_array, int]]  # its columns, their matrix and their links
-
-    @classmethod
-    def of(cls, matrix: sparse.csc_array, own: Ints, stage: Ints, fastest: Floats, stages: int) -> "_Block":
-        """`matrix` has only the `own` columns of those that `stage` and `fastest` have."""
-        stage, fastest = stage[own], fastest[own]
-        order = np.argsort(stage, kind="stable")
-        matrix = matrix[:, order] if (np.diff(stage) < 0).any() else matrix
-        by_stage = []
-        for start, end in pairwise(np.searchsorted(stage[order], np.arange(stages + 1)).tolist()):
-            part = column_range(matrix, start, end)
-            by_stage.append((slice(start, end), part, link_bits(part.indices)))
-        return cls(own[order], matrix, stage[order], fastest[order], by_stage)
+_FEW_ENTRIES = 200_000  # of a phase, whose stages are then solved in as few calls as can be
+Use = tuple[int, bool]  # a kind of exchange, and whether each stage's columns become one
 
 
 def reduced_transfers(
-    rivalry: Rivalry, alone_s: Floats, lockstep: Collection[int] = ()
-) -> tuple[StageTransfers, Floats]:
-    """Return the step's transfers under max-min sharing, and the capacities of the links that they keep.
+    rivalry: Rivalry, lockstep: Collection[int] = (), timers: Sequence[int] = ()
+) -> ParkedTransfers:
+    """Return the step's transfers under max-min sharing, on only the links that may hold them back.
 
-    One that can meet nothing is a timer. In the `lockstep` exchanges, each stage's columns become one.
+    Some must be able to meet. The others are timers, as are the exchanges in `timers`. In the `lockstep`
+    exchanges, each stage's columns become one.
     """
-    graph, capacity = rivalry.graph, rivalry.network.capacity
-    transfers, phases = timers(alone_s), dict[int, list[PhaseColumns]]()
-    users: dict[BlockKey, tuple[Ints, list[PhaseColumns]]] = {}  # each column's stage, and the phases
-    sums: dict[tuple[int, bytes], sparse.csc_array] = {}
-    origins: list[Hashable] = []  # of the matrices in `users`
-    for number in np.flatnonzero(rivalry.meets.any(axis=1)).tolist():
-        for phase in rivalry.traffic[number].phases:
-            stage = rivalry.blocks[rivalry.key(number, phase)].stage
-            origin, shares = rivalry.key(number, phase), b""
-            if number in lockstep:
-                (phase, shares), stage = (
-                    _in_lockstep(phase, stage, graph.stages, sums),
-                    np.arange(graph.stages),
-                )
-            if rivalry.key(number, phase) not in users:
-                origins.append((origin, shares))
-            phases.setdefault(number, []).append(phase)
-            users.setdefault(rivalry.key(number, phase), (stage, []))[1].append(phase)
-    if not phases:
-        return transfers, capacity[:0]
-    find = partial(_blocks, users, graph.stages, capacity)
-    wide = sum(len(stage) for stage, _ in users.values()) >= MIN_COLUMNS_FOR_SYMMETRY
-    found, capacity = find(True) if wide else rivalry.kept(("blocks", *origins), partial(find, False))
-    blocks = dict(zip(users, found, strict=True))
-    for number, own in phases.items():
-        parts = [_by_stage(phase, blocks[rivalry.key(number, phase)], capacity) for phase in own]
-        for index in np.flatnonzero(rivalry.meets[number]).tolist():
-            sent, bits, seconds = [], 0, float(alone_s[number, index])
-            for part, part_bits in filter(None, (each[index] for each in parts)):
-                sent.append(part)
-                bits |= part_bits
-            delay_s = max(seconds - sum(part.longest_s for part in sent), 0.0)
-            transfers[number][index] = Transfer(seconds, tuple(sent), delay_s, bits)
-    return transfers, capacity
+    meeting, meets = np.flatnonzero(rivalry.meets.any(axis=1)).tolist(), rivalry.meets.copy()
+    own = [(int(rivalry.kind[number]), number in lockstep) for number in meeting]
+    uses, use = tuple(sorted(set(own))), np.zeros(len(meets), np.int64)
+    use[meeting], meets[list(timers)] = list(map(uses.index, own)), False
+    key = rivalry.links.kinds, rivalry.graph.stages, uses
+    columns = rivalry.kept(key, partial(_ReducedColumns, rivalry.links, uses))
+    return columns.transfers(use, meets, rivalry.sizes, rivalry.alone_s)
 
 
-def _blocks(
-    users: dict[BlockKey, tuple[Ints, list[PhaseColumns]]], stages: int, capacity: Floats, wide: bool
-) -> tuple[list[_Block], Floats]:
-    """Return the blocks, and the capacities of the links that they keep.
+class _ReducedColumns:
+    """The columns of some kinds of exchange in one matrix, with their terms for a byte of size.
 
-    If they are `wide`, one column stands for all that are alike. Only then do the phases' sizes matter.
+    A *piece* is one stage's part of a phase. Pieces lie in order of use, stage and phase, and each has a run
+    of *flows*, which name its columns.
     """
-    matrices = [phases[0].matrix for _, phases in users.values()]
-    fastest = [fastest_rates(matrix, capacity) for matrix in matrices]
-    first = np.cumsum([0, *map(len, fastest)])
-    if wide:
-        lots = (
-            (matrix, stage, rates, [(stream, each) for each in range(stages)])
-            for matrix, rates, ((stream, _), (stage, _)) in zip(matrices, fastest, users.items(), strict=True)
-        )
-        demand = queue_demand(lots, len(capacity))
-    else:  # a looser bound, but a quicker one
-        demand = reduce(operator.iadd, map(operator.matmul, matrices, fastest))
-    small, links = on_binding_links(matrices, demand, capacity)
-    capacity, columns = capacity[links], np.arange(first[-1])
-    if wide:
-        marks = [
-            marks_of(np.int64(index * stages) + stage, *chain(*((p.size, p.weight, p.limit) for p in phases)))
-            for index, (stage, phases) in enumerate(users.values())
+
+    def __init__(self, links: SharedLinks, uses: Sequence[Use]) -> None:
+        stages, sums = links.stages, dict[tuple[int, bytes], sparse.csc_array]()
+        kinds = [
+            [_in_lockstep(each, stages, sums) if joins else each for each in links.phases[kind]]
+            for kind, joins in uses
         ]
-        small, columns, links = merge_alike(small, capacity, np.concatenate(marks))
-        capacity, rates = capacity[links], np.concatenate(fastest)
-        # A column that stands for several shares its links with them, even when it is alone.
-        rates[columns] = np.minimum(rates[columns], fastest_rates(small, capacity))
-        fastest = np.split(rates, first[1:-1])
-    edges, blocks = np.searchsorted(columns, first).tolist(), []
-    for index, (stage, _) in enumerate(users.values()):
-        start, end = edges[index : index + 2]
-        own = columns[start:end] - first[index]
-        blocks.append(_Block.of(column_range(small, start, end), own, stage, fastest[index], stages))
-    return blocks, capacity
+        blocks: dict[BlockKey, list[BytePhase]] = {}
+        for phase in chain.from_iterable(kinds):
+            blocks.setdefault(phase.block, []).append(phase)
+        self._matrix, self._capacity, kept, fastest = _cut_down([*blocks.values()], stages, links.capacity)
+        self.entries = links.entries + int(self._matrix.nnz)
+        leaders = [phases[0] for phases in blocks.values()]
+        first = np.cumsum([0, *(len(each.stage) for each in leaders)])
+        footprint = np.concatenate([index * stages + each.stage for index, each in enumerate(leaders)])[kept]
+        self._weight = np.concatenate([each.weight for each in leaders])[kept]
+        lane = (np.array([[each.stream] for each in leaders]) + STREAMS * np.arange(stages)).ravel()
+        shared = sharing_rows([(self._matrix, footprint)], len(lane), len(self._capacity))
+        self._lane = lane[footprint].astype(INDEX)
+        self._footprints, self._rivals = footprint_tables(lane, *np.nonzero(shared))
+        edges, place = np.searchsorted(kept, first).tolist(), {key: at for at, key in enumerate(blocks)}
+        most, flows = max(map(len, kinds)), []
+        for use, phases in enumerate(kinds):
+            for turn, phase in enumerate(phases):
+                block = place[phase.block]
+                start, end = edges[block : block + 2]
+                own, among = kept[start:end] - first[block], slice(block * stages, (block + 1) * stages)
+                stage, size = phase.stage[own], phase.size[own]
+                limit = np.minimum(phase.limit[own], fastest[start:end])
+                ends_s = self._alone(start, end, stage, shared[among, among], size, limit)
+                flows.append(
+                    ((use * stages + stage) * most + turn, np.arange(start, end), size, limit, ends_s)
+                )
+        piece, *terms = map(np.concatenate, zip(*flows, strict=True))
+        order = np.argsort(piece, kind="stable")
+        self._column, self._size, self._limit, ends_s = (each[order] for each in terms)
+        number, begins, count = np.unique(piece[order], return_index=True, return_counts=True)
+        pieces = np.zeros(len(number), loop.PHASE)
+        pieces["first"], pieces["last"] = begins, begins + count
+        pieces["footprint"] = footprint[self._column[begins]]
+        pieces["seconds"] = np.maximum.reduceat(np.where(self._size > 0, ends_s, -1.0), begins)
+        linked = np.maximum.reduceat(np.diff(self._matrix.indptr)[self._column], begins) > 0
+        self._index(pieces, number // most, linked, (len(uses), stages))
+
+    def _index(self, pieces: loop.Records, sender: Ints, linked: Bools, shape: tuple[int, int]) -> None:
+        """Keep the pieces that send something, and find those of each use and stage."""
+
+        def total(values: Floats | Bools) -> Floats:
+            return np.bincount(sender, values * sends, shape[0] * shape[1]).reshape(shape)
+
+        sends, footprints = pieces["seconds"] >= 0, self._footprints[pieces["footprint"]]
+        count, self._pieces = total(sends).astype(np.int64), pieces[sends]
+        self._first = (np.cumsum(count) - count.ravel()).reshape(shape)
+        self._count = count * (total(footprints["last"] > footprints["first"]) > 0)  # or else it is a timer
+        self._alone_s = total(pieces["seconds"]) * (total(linked) > 0)
+
+    def _alone(self, start: int, end: int, stage: Ints, shared: Bools, size: Floats, limit: Floats) -> Floats:
+        """Return when each of a block's columns ends, if its stage has the links to itself."""
+        matrix, weight = self._matrix, self._weight[start:end]
+        if np.bincount(stage).max(initial=0) <= 1:
+            return size / limit
+        first = matrix.indptr[start : end + 1]
+        part = _colours(shared)[stage] if first[-1] - first[0] <= _FEW_ENTRIES else stage
+        columns = InputColumns(first, matrix.indices, matrix.data, size, np.zeros(len(size)), weight, limit)
+        if (rates := steady_rates(columns, self._capacity, part)) is None:
+            return times_apart(column_range(matrix, start, end), stage, self._capacity, size, weight, limit)
+        return np.divide(size, rates, out=np.zeros(len(size)), where=size > 0)
+
+    def transfers(self, use: Ints, meets: Bools, sizes: Floats, alone_s: Floats) -> ParkedTransfers:
+        """Return the exchanges with those uses and sizes. They are timers wherever they do not meet."""
+        count, in_engine_s = self._count[use] * meets, sizes[:, None] * self._alone_s[use] * meets
+        last = np.cumsum(count).reshape(count.shape)
+        sendings = np.zeros(count.shape[::-1], loop.SENDING)
+        sendings["first"], sendings["last"] = (last - count).T, last.T
+        sendings["delay"] = (np.maximum(alone_s, in_engine_s) - in_engine_s * (count > 0)).T
+        phases = self._pieces.take(spans(self._first[use].ravel(), count.ravel()))
+        size, length = sizes.repeat(count.sum(axis=1)), phases["last"] - phases["first"]
+        flows, ends = spans(phases["first"], length), np.cumsum(length)
+        phases["seconds"] *= size
+        phases["first"], phases["last"], column = ends - length, ends, self._column[flows]
+        return ParkedTransfers(
+            self._matrix,
+            self._capacity,
+            self._weight,
+            self._lane,
+            column,
+            self._size[flows] * size.repeat(length),
+            self._limit[flows],
+            sendings.ravel(),
+            phases,
+            self._footprints,
+            self._rivals,
+        )
 
 
-def _by_stage(phase: PhaseColumns, block: _Block, capacity: Floats) -> list[tuple[TransferPhase, int] | None]:
-    """Return each stage's part of a phase and the links that it uses, unless it sends nothing."""
-    size, weight, group = phase.size[block.order], phase.weight[block.order], phase.group[block.order]
-    limit, longest_s = np.minimum(phase.limit[block.order], block.fastest), np.full(len(block.by_stage), -1.0)
-    if np.diff(block.stage).all():  # no stage has two columns
-        ends_s = size / limit
-    else:
-        ends_s = times_apart(block.matrix, block.stage, capacity, size, weight, limit)
-    np.maximum.at(longest_s, block.stage, np.where(size > 0, ends_s, -1.0))
-    return [
-        (TransferPhase(matrix, size[own], weight[own], limit[own], ends_s[own], seconds, group[own]), bits)
-        if seconds >= 0
-        else None
-        for (own, matrix, bits), seconds in zip(block.by_stage, longest_s.tolist(), strict=True)
+def _cut_down(
+    blocks: list[list[BytePhase]], stages: int, capacity: Floats
+) -> tuple[sparse.csc_array, Floats, Ints, Floats]:
+    """Return the blocks side by side, their links' capacities, the columns kept, and their top rates.
+
+    If there are many, one column stands for all that are alike.
+    """
+    matrices = [phases[0].matrix for phases in blocks]
+    fastest = [
+        np.minimum(fastest_rates(matrix, capacity), reduce(np.maximum, (phase.limit for phase in phases)))
+        for matrix, phases in zip(matrices, blocks, strict=True)
     ]
+    rates = np.concatenate(fastest)
+    if len(rates) < MIN_COLUMNS_FOR_SYMMETRY:  # a looser bound, but a quicker one
+        demand = reduce(operator.iadd, map(operator.matmul, matrices, fastest))
+        small, links = on_binding_links(matrices, demand, capacity)
+        return small, capacity[links], np.arange(len(rates)), rates
+    lots = (
+        (first.matrix, first.stage, own, [(first.stream, each) for each in range(stages)])
+        for (first, *_), own in zip(blocks, fastest, strict=True)
+    )
+    small, links = on_binding_links(matrices, queue_demand(lots, len(capacity)), capacity)
+    marks = [
+        marks_of(np.int64(index * stages) + phases[0].stage, *chain(*(phase[3:] for phase in phases)))
+        for index, phases in enumerate(blocks)
+    ]
+    small, kept, rows = merge_alike(small, capacity[links], np.concatenate(marks))
+    capacity = capacity[links[rows]]
+    # A column that stands for several shares its links with them, even when it is alone.
+    return small, capacity, kept, np.minimum(rates[kept], fastest_rates(small, capacity))
 
 
-def _in_lockstep(
-    phase: PhaseColumns, stage: Ints, stages: int, sums: dict[tuple[int, bytes], sparse.csc_array]
-) -> tuple[PhaseColumns, bytes]:
+def _colours(shared: Bools) -> Ints:
+    """Return a small number for each stage, which differs from those of all that it shares a link with."""
+    colours: list[int] = []
+    for row in shared.tolist():
+        taken = {colour for colour, shares in zip(colours, row, strict=False) if shares}
+        colours.append(min(set(range(len(taken) + 1)) - taken))
+    return np.array(colours)
+
+
+def _in_lockstep(phase: BytePhase, stages: int, sums: dict[tuple[int, bytes], sparse.csc_array]) -> BytePhase:
     """Return the phase with one column for each stage, which moves at the pace of its fullest link.
 
-    Each old column's share of its new one comes with it. `sums` keeps the matrices that have been made.
+    `sums` keeps the matrices that have been made.
     """
-    size, least_s = np.zeros((2, stages))
+    (size, least_s), stage = np.zeros((2, stages)), phase.stage
     np.maximum.at(size, stage, phase.size)
     np.maximum.at(least_s, stage, phase.size / phase.limit)
     share = phase.size / np.maximum(size[stage], 1e-300)
@@ -156,6 +198,4 @@ def _in_lockstep(
         sums[key] = joined(phase.matrix, stage, stages, share)
     weight = np.bincount(stage, phase.weight, stages) / np.maximum(np.bincount(stage, share, stages), 1e-300)
     limit = np.divide(size, least_s, out=np.full(stages, np.inf), where=least_s > 0)
-    weight = np.where(size > 0, weight, 1.0)
-    whole = phase._replace(matrix=sums[key], size=size, weight=weight, limit=limit, group=np.arange(stages))
-    return whole, share.tobytes()
+    return BytePhase(phase.stream, sums[key], np.arange(stages), size, np.where(size > 0, weight, 1.0), limit)

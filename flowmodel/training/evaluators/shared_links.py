@@ -1,0 +1,168 @@
+"""The links that a step's patterns share, whatever their sizes and the compute between them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from flowmodel.arrays import Bools, Floats, Ints
+from flowmodel.collectives.solved import SolvedChoice
+from flowmodel.simulation.pruning import column_max, sharing_rows, used_by_several
+
+BlockKey = tuple[int, int]  # a stream, and the identity of a matrix
+
+
+class Kind(NamedTuple):
+    """Exchanges that differ only in size. Their groups are split evenly over the first `stages`."""
+
+    stream: int
+    stages: int
+    solved: SolvedChoice
+
+
+class BytePhase(NamedTuple):
+    """A phase's columns, with their progress for a byte of the exchange's size."""
+
+    stream: int
+    matrix: sparse.csc_array
+    stage: Ints
+    size: Floats
+    weight: Floats
+    limit: Floats
+
+    @property
+    def block(self) -> BlockKey:
+        """Equal for phases that have the same columns on the same stream."""
+        return self.stream, id(self.matrix)
+
+
+class Footprints(NamedTuple):
+    """Sets of links, each of which one stream of one stage uses for an exchange."""
+
+    number: Ints  # (kinds, stages)
+    stream: Ints
+    stage: Ints
+    shared: Bools  # whether two have a link in common
+
+    @classmethod
+    def of(cls, kinds: Sequence[Sequence[BytePhase]], stages: int, rows: int) -> "Footprints":
+        """Kinds whose phases have the same columns share their footprints."""
+        blocks = [{phase.block: phase for phase in phases} for phases in kinds]
+        sets = {frozenset(own): own.values() for own in blocks}
+        place = {key: index * stages for index, key in enumerate(sets)}
+        grouped = [(each.matrix, place[key] + each.stage) for key, own in sets.items() for each in own]
+        return cls(
+            np.array([place[frozenset(own)] for own in blocks], np.int64)[:, None] + np.arange(stages),
+            np.array([min(key, default=(0,))[0] for key in sets], np.int64).repeat(stages),
+            np.arange(len(sets) * stages) % stages,
+            sharing_rows(grouped, len(sets) * stages, rows),
+        )
+
+
+class SharedLinks:
+    """Which kinds of exchange can meet, from their streams, stages and links alone.
+
+    The exchanges of one stream and stage follow one another, as do those of a stage's `blocking` streams. Any
+    others that share a link are taken to meet.
+    """
+
+    def __init__(self, kinds: Sequence[Kind], stages: int, blocking: Bools, capacity: Floats) -> None:
+        self.kinds, self.stages, self.capacity, self._blocking = kinds, stages, capacity, blocking
+        self.phases = [_byte_phases(kind) for kind in kinds]
+        self.blocks = {phase.block: phase for phases in self.phases for phase in phases}
+        self.entries = sum(int(block.matrix.nnz) for block in self.blocks.values())
+
+    @cached_property
+    def footprints(self) -> Footprints:
+        """Those that never run at the same time are not `shared`."""
+        found = Footprints.of(self.phases, self.stages, len(self.capacity))
+        lane = np.where(self._blocking[found.stream], -1, found.stream) * self.stages + found.stage
+        return found._replace(shared=found.shared & (lane[:, None] != lane))
+
+    @cached_property
+    def meets(self) -> Bools:
+        """(kinds, stages): whether each can meet another communication."""
+        meets: Bools = self.footprints.shared.any(axis=1)[self.footprints.number]
+        return meets
+
+    @cached_property
+    def entries_a_stage(self) -> Floats:
+        """Of each kind's matrices."""
+        entries = [sum(phase.matrix.nnz for phase in phases) for phases in self.phases]
+        return np.divide(entries, [kind.stages for kind in self.kinds])
+
+    @cached_property
+    def alone_s(self) -> Floats:
+        """(kinds, stages): a byte's seconds in the engine alone. A stage's groups change phase together."""
+        seconds = np.zeros((len(self.kinds), self.stages))
+        for row, (_, stages, solved) in zip(seconds, self.kinds, strict=True):
+            if solved.solution.stages:
+                busy = np.array([phase.busy for phase in solved.solution.stages])
+                busy *= solved.in_engine / np.maximum(busy.sum(axis=0), 1e-300)
+                row[:stages] = busy.reshape(len(busy), stages, -1).max(axis=2).sum(axis=0)
+        return seconds
+
+    @cached_property
+    def worst_s(self) -> Floats:
+        """Upper bounds on those beside any rivals, under max-min sharing in one class of traffic."""
+        meeting = np.flatnonzero(self.meets.any(axis=1)).tolist()
+        slowness = self._slowness({phase.block for kind in meeting for phase in self.phases[kind]})
+        seconds = np.zeros((len(self.kinds), self.stages))
+        for kind in meeting:
+            for phase in self.phases[kind]:
+                each = phase.size * np.maximum(slowness[phase.block] / phase.weight, 1 / phase.limit)
+                longest = np.zeros(self.stages)
+                np.maximum.at(longest, phase.stage, each)
+                seconds[kind] += longest
+        return seconds
+
+    def busiest_link_s(self, sent: Floats) -> float:
+        """Return the seconds for which a link is full at most, if each kind's stages send so many bytes."""
+        sizes = {key: np.zeros(len(block.stage)) for key, block in self.blocks.items()}
+        for phases, own in zip(self.phases, sent, strict=True):
+            for phase in phases:
+                sizes[phase.block] += phase.size * own[phase.stage]
+        carried = np.zeros(len(self.capacity))
+        for key, block in self.blocks.items():
+            carried += block.matrix @ sizes[key]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return float(np.fmax.reduce(np.divide(carried, self.capacity, out=carried)))
+
+    def _slowness(self, wanted: set[BlockKey]) -> dict[BlockKey, Floats]:
+        """Return the most seconds that each column of those blocks takes for a byte over its weight.
+
+        No column gets less than its share of its fullest link when every rival is on that link.
+        """
+        staged = [(block.matrix, block.stage) for block in self.blocks.values() if self.stages > 1]
+        several, found = used_by_several(staged, len(self.capacity)), dict[BlockKey, Floats]()
+        demands: dict[int, Floats] = {}  # by stream: the most weight that it has on each link at one time
+        total, scratch = np.empty((2, len(self.capacity)))
+        for block in self.blocks.values():
+            demand = block.matrix @ block.weight
+            if (other := demands.get(block.stream)) is not None:
+                less = np.minimum(demand, other, out=scratch)
+                np.maximum(demand, other, out=demand)
+                demand += np.multiply(less, several, out=less)
+            demands[block.stream] = demand
+        for stream in {stream for stream, _ in wanted}:
+            np.copyto(total, demands[stream])
+            for rival, demand in demands.items():
+                if rival != stream:
+                    in_turn = self._blocking[stream] and self._blocking[rival]
+                    total += np.multiply(demand, several, out=scratch) if in_turn else demand
+            with np.errstate(divide="ignore", invalid="ignore"):
+                total /= self.capacity
+            found |= {key: column_max(self.blocks[key].matrix, total) for key in wanted if key[0] == stream}
+        return found
+
+
+def _byte_phases(kind: Kind) -> list[BytePhase]:
+    stream, stages, solved = kind
+    return [
+        BytePhase(
+            stream, offer.matrix, routed.group * stages // len(solved.chosen), size, offer.weight, limit
+        )
+        for (routed, offer, *_), (size, limit) in zip(solved.solution.stages, solved.columns, strict=True)
+    ]
