@@ -94,6 +94,11 @@ class CollectiveNetwork(Network):
         found: T = self._kept[key] if key in self._kept else self._kept.setdefault(key, make())
         return found
 
+    def release(self) -> None:
+        """Drop what callers have kept. It refers back to the network, which would otherwise be freed late."""
+        for each in self.variants():
+            each._kept = {}
+
     def _reseed(self, seed: int, lean: bool = False) -> None:
         super()._reseed(seed)
         self._solver, self._lean = self._solver.reseeded(self, lean), lean

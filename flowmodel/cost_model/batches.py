@@ -12,6 +12,7 @@ from flowmodel.training import Job, PhasedJob
 _CLUSTER_SECTIONS = frozenset(SECTIONS) - {*WORKLOAD_SECTIONS, "sweep", "version", "seeds"}
 _JOB_KEYS = frozenset({*Job.model_fields, *PhasedJob.model_fields})
 _GROUPS = ("tp", "cp", "pp", "ep", "order")  # rows that agree in these have the same traffic patterns
+_BLOCKS = ("seq_len", "micro_batch", "recompute", "zero_stage", "overlap_tp")  # and then the same layers
 _FORMS = "jobs must be a list of mappings of job keys, such as [{'tp': 8}, {'tp': 4}], or a DataFrame."
 
 
@@ -24,7 +25,7 @@ class BatchRow(NamedTuple):
 
     def locality(self) -> str:
         """Return a text by which rows that can share their routed traffic sort together."""
-        return repr((self.cluster, *map(self.job.get, _GROUPS)))
+        return repr((self.cluster, *map(self.job.get, _GROUPS + _BLOCKS)))
 
 
 def batch_rows(jobs: Any, ranks: Ranks | None) -> list[BatchRow]:

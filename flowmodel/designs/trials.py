@@ -6,6 +6,8 @@ so the saved trials of one question also serve another that differs in those.
 
 import hashlib
 import json
+import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
@@ -33,6 +35,7 @@ from flowmodel.version import __version__
 
 ONE_POINT = Sweep([(None, {})], {}, {}, {})
 _COLUMNS = ("case", "point", "flowmodel_version", "cells")  # `case` is the trial's digest
+_worker = threading.local()
 
 
 class DesignTrial(NamedTuple):
@@ -62,11 +65,29 @@ class DesignTrial(NamedTuple):
         return f"t{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
 
+class SearchRunner(Runner):
+    """One search's runner. Sent to a worker, it stands for that worker's own, which keeps its network."""
+
+    def __init__(self, search: str) -> None:
+        super().__init__()
+        self.search = search
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _workers_runner, (self.search,)
+
+
+def _workers_runner(search: str) -> SearchRunner:
+    runner: SearchRunner | None = getattr(_worker, "runner", None)
+    if runner is None or runner.search != search:
+        runner = _worker.runner = SearchRunner(search)
+    return runner
+
+
 class TrialAnswerer:
     """Answers trials by number. The cells are a summary or a plan's row and `layout`, or an `error`."""
 
-    def __init__(self, trials: Sequence[DesignTrial], runner: Runner | None = None) -> None:
-        self._trials, self._runner = trials, runner or Runner()
+    def __init__(self, trials: Sequence[DesignTrial], runner: SearchRunner) -> None:
+        self._trials, self._runner = trials, runner
 
     def answer(self, index: int) -> Answer:
         trial = self._trials[index]
@@ -113,7 +134,7 @@ class DesignTrials:
         earlier: dict[str, Row],
     ) -> None:
         self._question, self._opener, self._journal = question, opener, journal
-        self._answers, self._runner, self._opened = earlier, Runner(), False
+        self._answers, self._runner, self._opened = earlier, SearchRunner(uuid.uuid4().hex), False
         self._pool: Pool | None = None
         self.advance: Callable[[], None] = lambda: None
         self.computed = 0
@@ -141,10 +162,11 @@ class DesignTrials:
 
     def _compute(self, todo: Mapping[str, DesignTrial]) -> None:
         digests, trials, pool = list(todo), list(todo.values()), self._pool
+        answerer = TrialAnswerer(trials, self._runner)
         if pool is None:
-            answers = (TrialAnswerer(trials, self._runner).answer(index) for index in range(len(trials)))
+            answers = (answerer.answer(index) for index in range(len(trials)))
         else:
-            payload = pack(self._question.settings, ONE_POINT, not pool.shares_files, TrialAnswerer(trials))
+            payload = pack(self._question.settings, ONE_POINT, not pool.shares_files, answerer)
             answers = dispatch(pool, payload, np.arange(len(trials)))
         with closing(answers):
             for index, cells, _ in answers:

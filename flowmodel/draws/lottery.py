@@ -5,6 +5,7 @@ Draw k is the answer under seed k, whatever is asked, so answers that are compar
 
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -89,6 +90,7 @@ class Lottery:
     def __init__(self, scenario: Scenario, network: CollectiveNetwork) -> None:
         self.first, self._faults, self.expected = network, scenario.faults, scenario.expected
         self._networks: dict[int, CollectiveNetwork] = {}
+        weakref.finalize(self, _release, self._networks, network)
 
     @property
     def has_luck(self) -> bool:
@@ -117,7 +119,7 @@ class Lottery:
         The typical draw's warnings are given. `refit` returns the fabric that is fitted to a seed's traffic.
         """
         if sum(each.solves + 1 for each in self._networks.values()) * self.first.fabric.gpus > _KEPT_SOLVES:
-            self._networks = {}
+            _release(self._networks)
 
         def draw(seed: int) -> Draw[T] | InputError:
             stop_if_abandoned()
@@ -150,6 +152,12 @@ class Lottery:
         for message in sample.typical.warnings:
             warn(message)
         return sample
+
+
+def _release(draws: dict[int, CollectiveNetwork], *others: CollectiveNetwork) -> None:
+    for network in (*others, *draws.values()):
+        network.release()
+    draws.clear()
 
 
 def in_turn(function: Callable[[int], T], seeds: Iterable[int], alone: int) -> Generator[T, None, None]:

@@ -61,7 +61,10 @@ def _over_seeds(scenario: Scenario, lottery: Lottery, advance: Advance) -> tuple
     def run_with(seed: int) -> tuple[Outcome, CollectiveNetwork]:
         try:
             own = lottery.network(seed, refit(seed) if refit else None)
-            return scenario.run_on(own), own
+            outcome = scenario.run_on(own)
+            if own is not lottery.first:
+                own.release()
+            return outcome, own
         except InputError as error:
             if seed == scenario.seed:
                 raise

@@ -67,6 +67,9 @@ class LocalPool(Pool):
         if lane not in self._executors:
             threads = str(max(1, thread_count() // self._workers))
             limits = dict.fromkeys(("FLOWMODEL_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+            limits["LOKY_MAX_MEMORY_LEAK_SIZE"] = (
+                "1e18"  # or loky takes a worker's solved patterns for a leak
+            )
             self._executors[lane] = loky.ProcessPoolExecutor(
                 1, initializer=_serve, initargs=(os.getpid(),), env=limits
             )

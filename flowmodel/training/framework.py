@@ -100,8 +100,8 @@ def with_framework_defaults(keys: Any) -> Any:
     """Return a job's keys, with their framework's defaults for those that they leave out."""
     if not isinstance(keys, Mapping) or keys.get("framework") is None:
         return keys
-    framework = Framework.of(keys["framework"])
-    defaults = {name: value for name, value in framework.defaults if value is not None}
+    given = vars(Framework.of(keys["framework"]).defaults)
+    defaults = {name: value for name, value in given.items() if value is not None}
     if (stage := defaults.pop("pipeline_zero_stage", None)) is not None and keys.get("pp", 1) != 1:
         defaults["zero_stage"] = stage
     return {**defaults, **keys}

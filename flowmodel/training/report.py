@@ -1,6 +1,6 @@
 """The figures of a timed step: its breakdown, throughput, bytes and timeline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -46,11 +46,11 @@ def network_part(step: Step) -> float:
     return network_seconds(mean_breakdown(step))
 
 
-def time_range(step: Step, constants: Constants) -> TimeRange:
-    """Return the range that holds four of five real runs of a step."""
+def time_range(step: Step, constants: Constants, means: Mapping[str, float] | None = None) -> TimeRange:
+    """Return the range that holds four of five real runs of a step, whose `mean_breakdown` may be given."""
     time_s, transformer = step.timing.time_s, step.transformer
     measured = transformer is None or transformer.compute.measured or bool(transformer.job.layer_times)
-    return step_range(time_s, network_part(step), measured, constants)
+    return step_range(time_s, network_seconds(means or mean_breakdown(step)), measured, constants)
 
 
 def throughput(transformer: Transformer, time_s: float) -> dict[str, float]:

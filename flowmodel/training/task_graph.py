@@ -241,9 +241,9 @@ class Tasks:
         """The routine's number in the graph. The empty one is 0."""
         return self._routines.setdefault(routine.tobytes(), len(self._routines))
 
-    def routines(self) -> list[Routine]:
+    def routines(self) -> tuple[tuple[int, ...], ...]:
         """The routines that have numbers, in that order."""
-        return [array("i", each) for each in self._routines]
+        return tuple(tuple(array("i", each)) for each in self._routines)
 
     def code(self) -> tuple[I32, I64]:
         """The numbered routines end to end, and their bounds."""

@@ -74,10 +74,10 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
     network, chosen = model.network, {}
     time_s, transformer, fabric = step.timing.time_s, step.transformer, network.fabric
     parts = report.breakdown(step)
-    summary: dict[str, Scalar] = dict(report.mean_breakdown(step))
+    summary: dict[str, Scalar] = dict(means := report.mean_breakdown(step))
     summary |= throughput(job, step, time_s)
     if not network.ideal:
-        summary |= report.time_range(step, model.constants)._asdict()
+        summary |= report.time_range(step, model.constants, means)._asdict()
     stages: dict[str, Floats | Sequence[int]] = {"stage": range(step.graph.stages), **parts}
     if transformer is None:
         title = f"A step of listed phases on {len(step.gpus):,} GPUs"

@@ -258,7 +258,7 @@ class Compute:
         """A step's mean wait for ranks whose host pauses, as for garbage collection. One holds up all."""
         return float(self.constants["host.pause_s"] * (1 - (1 - self.constants["host.pause_chance"]) ** gpus))
 
-    @property
+    @cached_property
     def measured(self) -> bool:
         """Whether published runs on this very chip stand behind the constants."""
         name, untimed = self.gpu.name, {"memory", "power_w"}  # neither bears on a kernel's time

@@ -141,7 +141,7 @@ class ComputeOptions(Spec):
     def _check_heads(self) -> Self:
         model = self.model
         _require("cp", self.cp, lambda n: self.seq_len % n == 0, f"does not divide seq_len {self.seq_len}")
-        for kind in {kind.mixer: kind for kind in dict.fromkeys(model.layer_kinds)}.values():
+        for kind in model.mixer_kinds:
             if recurrence := model.recurrence(kind):
                 self._check_recurrence(recurrence, kind.mixer)
             elif kind.attends:

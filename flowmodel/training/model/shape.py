@@ -254,6 +254,11 @@ class Model(Preset):
         return layer_kinds(self.layers, *self._parts, self.window, *exceptions)
 
     @property
+    def mixer_kinds(self) -> tuple[LayerKind, ...]:
+        """One kind of layer for each of its mixers."""
+        return _mixer_kinds(self)
+
+    @property
     def mtp_kind(self) -> LayerKind:
         """A layer of multi-token prediction has the model's last attention and its last feed-forward part."""
         kinds = self.layer_kinds
@@ -449,3 +454,8 @@ class Model(Preset):
             "bf16_weights_bytes": 2 * self.parameters,
             "training_state_bytes": 18 * self.parameters,  # bf16 weights, fp32 gradients, copy and moments
         }
+
+
+@lru_cache(maxsize=256)
+def _mixer_kinds(model: Model) -> tuple[LayerKind, ...]:
+    return tuple({kind.mixer: kind for kind in dict.fromkeys(model.layer_kinds)}.values())

@@ -1,9 +1,9 @@
 """Who talks to whom: the communication patterns of a layout, on the GPUs where its ranks are."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from flowmodel.memo import Memo
 from flowmodel.training.job import Algorithms
 from flowmodel.training.parallel.dims import ParallelDims
 from flowmodel.training.task_graph import DIMENSIONS, CommPattern
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _KEPT_BLOCKS, _KEPT_OUTLINES = 32, 64
 
@@ -82,6 +85,19 @@ class Replicas(NamedTuple):
     across: CommPattern | None  # an all-reduce
 
 
+def _once(method: Callable[Concatenate["Patterns", P], T]) -> Callable[Concatenate["Patterns", P], T]:
+    """Keep a method's results with its instance, in no cycle that would keep the network alive."""
+
+    @wraps(method)
+    def kept(self: "Patterns", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if (key := (method, *args, *kwargs.items())) not in self._made:
+            self._made[key] = method(self, *args, **kwargs)
+        found: T = self._made[key]
+        return found
+
+    return kept
+
+
 class Patterns:
     """The communication patterns of a layout whose ranks run on `gpus`, each made when first needed.
 
@@ -100,8 +116,7 @@ class Patterns:
         self._times_only = times_only
         self.kept = slice(1 if sampled else None)  # of a stage's groups
         self.network, self.dims, self.gpus, self.algorithms = network, dims, gpus, algorithms
-        self.pipeline, self.replicas = cache(self._pipeline), cache(self._replicas)
-        self.among_shards = cache(self._among_shards)
+        self._made: dict[Hashable, Any] = {}
         # Layouts with the same groups share what `route_tokens`, `blocks_of` and `outline_of` return.
         self.routings: dict[Hashable, tuple[CommPattern | None, CommPattern | None]] = {}
         self.blocks: Memo[Any] = Memo(_KEPT_BLOCKS)
@@ -179,10 +194,12 @@ class Patterns:
         """Return the all-gather among the replicas that hold the same one of so many shards."""
         return self.collective("dp", "all_gather", self._shard_groups(experts, shards)[1])
 
-    def _among_shards(self, experts: bool, shards: int) -> CommPattern | None:
+    @_once
+    def among_shards(self, experts: bool, shards: int) -> CommPattern | None:
         return self.collective("dp", "all_to_all", self._shard_groups(experts, shards)[0])
 
-    def _pipeline(self, wraps: bool) -> tuple[CommPattern, CommPattern]:
+    @_once
+    def pipeline(self, wraps: bool) -> tuple[CommPattern, CommPattern]:
         """Sends to the next stage and to the previous. Unless the pipeline `wraps`, its ends keep theirs."""
         ranks, stage = self.dims.groups(self.gpus)[:, self.kept], np.arange(self.dims.pp)
         after, before = (np.take(ranks, stage + by, 0, mode="wrap" if wraps else "clip") for by in (1, -1))
@@ -196,7 +213,8 @@ class Patterns:
         call = SendsCall(src.ravel(), dst.ravel(), Method(buffered=True))
         return replace(pattern, call=call, delivered=pattern)
 
-    def _replicas(self, experts: bool, shards: int) -> Replicas:
+    @_once
+    def replicas(self, experts: bool, shards: int) -> Replicas:
         within, across = self._shard_groups(experts, shards)
         return Replicas(shards, self._reductions("dp", within), self.collective("dp", "all_reduce", across))
 

@@ -5,7 +5,7 @@ holds no time and no size of an activation, so jobs that differ only in those sh
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from flowmodel.training.parallel.dims import ParallelPlan
 from flowmodel.training.parallel.fsdp import Bucket, Sharding, total_parameters
 from flowmodel.training.parallel.groups import Patterns
 from flowmodel.training.parallel.schedules import PassKind, Turn
-from flowmodel.training.task_graph import Routine, Tasks, chain
+from flowmodel.training.task_graph import Exchange, Routine, Tasks, chain
 
 T = TypeVar("T")
 
@@ -46,9 +46,14 @@ class StageRoutines(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """Routines whose first tasks are blanks: for `regather`, and then for each routine of each block."""
+    """Routines whose first tasks are blanks: for `regather`, and then for each routine of each block.
 
-    tasks: Tasks
+    Many outlines are kept, so they hold plain tuples, which the garbage collector need not visit.
+    """
+
+    routines: tuple[tuple[int, ...], ...]
+    tasks: tuple[tuple[int, int, int], ...]  # the op, lane and operand of those after the first blanks
+    exchanges: tuple[Exchange, ...]
     updates: dict[int, Parameters]  # the blanks for the optimizer's updates
     passes: Ints  # (stages, variants)
     ends: Ints  # (4, stages): the routines that open, reduce, mirror and update
@@ -62,14 +67,13 @@ class Outline(NamedTuple):
         `regather` follows the arrival of a stage's input, and `update` gives the optimizer's routine.
         """
         pieces = [regather, *(routine for block in _every(blocks) for routine in block.routines)]
-        exchanges = list(self.tasks.exchanges)
-        for op, lane, operand, _, _ in self.tasks.tasks[len(pieces) :]:
+        for op, lane, operand in self.tasks:
             if op == START:
-                pieces.append(tasks.start(*exchanges[operand]))
+                pieces.append(tasks.start(*self.exchanges[operand]))
             else:
                 pieces.append(tasks.wait(lane, operand) if op == WAIT else update(self.updates[len(pieces)]))
         piece = [each.tobytes() for each in pieces].__getitem__
-        return [chain(map(piece, routine)) for routine in self.tasks.routines()]
+        return [chain(map(piece, routine)) for routine in self.routines]
 
 
 def cut(layers: tuple[T, ...], chunk_layers: tuple[int, ...]) -> list[tuple[T, ...]]:
@@ -79,7 +83,7 @@ def cut(layers: tuple[T, ...], chunk_layers: tuple[int, ...]) -> list[tuple[T, .
 
 def outline_of(job: Job, layout: ParallelPlan, patterns: Patterns, blocks: Blocks, splits: bool) -> Outline:
     """Return the outline of a step through those blocks. If it `splits`, weight gradients have own passes."""
-    shapes = ((block.parameters, block.paired is None, block.draining is None) for block in _every(blocks))
+    shapes = ((*block.parameters, block.paired is None, block.draining is None) for block in _every(blocks))
     key: Hashable = _seen(job), layout.chunk_layers, layout.dense_shards, layout.expert_shards, *shapes
     found: Outline = patterns.outlines.get(
         key, lambda: _OutlineWriter(job, layout, patterns, blocks, splits).write()
@@ -87,11 +91,11 @@ def outline_of(job: Job, layout: ParallelPlan, patterns: Patterns, blocks: Block
     return found
 
 
-def _every(blocks: Blocks) -> Iterator[Block]:
-    """Each block, followed by its other forms."""
-    for block in (blocks.embedding, blocks.head, *blocks.layers.values()):
-        for form in filter(None, (block, block.paired)):
-            yield from filter(None, (form, form.draining))
+def _every(blocks: Blocks) -> list[Block]:
+    """The blocks, and then their other forms."""
+    found = [blocks.embedding, blocks.head, *blocks.layers.values()]
+    found += [block.paired for block in found if block.paired]
+    return found + [block.draining for block in found if block.draining]
 
 
 class _OutlineWriter:
@@ -122,7 +126,16 @@ class _OutlineWriter:
         held = [tuple(chunks[chunk] for chunk in own) for own in job.stage_chunks]
         written = {each: self._stage(each) for each in dict.fromkeys(held)}
         passes, *ends, parameters = zip(*map(written.__getitem__, held), strict=True)
-        return Outline(self.tasks, self._updates, np.array(passes), np.array(ends), parameters)
+        tasks = self.tasks
+        return Outline(
+            tasks.routines(),
+            tuple(task[:3] for task in tasks.tasks[1 + len(PassKind) * len(self._blanks) :]),
+            tuple(tasks.exchanges),
+            self._updates,
+            np.array(passes),
+            np.array(ends),
+            parameters,
+        )
 
     def _blank(self, block: Block) -> Block:
         others = (each and self._blank(each) for each in (block.paired, block.draining))
