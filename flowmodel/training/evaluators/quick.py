@@ -41,6 +41,8 @@ def _walk(
     spans: int = 0,
 ) -> walker.State:
     order, table, sends = graph.order, graph.table, np.array(graph.sends, np.int64)
+    if not graph.sends and graph.stages > 1:  # the kernel checks no index, and these passes send in no time
+        duration, sends = np.vstack([duration, np.zeros(graph.stages)]), np.full(2, len(duration))
     program = walker.Program(graph.code, graph.bounds, *table[:4], duration, pace, graph.slowdown, watched)
     passes = walker.Passes(
         order.source, order.send, order.variant, graph.routine, sends, graph.flight_s, graph.sends_overlap
