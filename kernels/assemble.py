@@ -72,39 +72,27 @@ def merge_repeats(matrix: AssembledColumns, after: I32) -> int:
 
 
 @kernel
-def merge_runs(fixed: AssembledColumns, runs: EntryRuns, matrix: AssembledColumns, after: I32) -> int:
-    """Make `matrix` the sum of `fixed` and the runs, as `merge_repeats` would. Returns its entries.
+def merge_runs(fixed: AssembledColumns, runs: EntryRuns, matrix: AssembledColumns, sums: F64) -> None:
+    """Make `matrix` the sum of `fixed`, which has neither repeats nor zeros, and the runs.
 
     The runs' links are in `matrix` already, and each column's begin after room for its fixed entries.
-    `after` is left as zeros again.
+    `sums` has a zero for each link, and is left so.
     """
-    kept = 0
+    link, kept = matrix.link, 0
     for column in range(len(matrix.start) - 1):
         begin = kept
-        for read in range(fixed.start[column], fixed.start[column + 1]):
-            kept = _add(matrix, after, begin, kept, fixed.link[read], fixed.value[read])
+        for read in range(np.uint32(fixed.start[column]), np.uint32(fixed.start[column + 1])):
+            link[np.uint32(kept)] = row = np.uint32(fixed.link[read])
+            sums[row] = fixed.value[read]
+            kept += 1
         for run in range(runs.first[column], runs.first[column + 1]):
-            value = runs.value[run]
-            for read in range(runs.start[run], runs.start[run] + runs.length[run] * (value != 0)):
-                kept = _add(matrix, after, begin, kept, matrix.link[read], value)
+            value, start = runs.value[run], runs.start[run]
+            for read in range(np.uint32(start), np.uint32(start + runs.length[run] * (value > 0.0))):
+                link[np.uint32(kept)] = row = np.uint32(link[read])
+                before = sums[row]
+                sums[row] = before + value
+                kept += before == 0.0
+        for at in range(np.uint32(begin), np.uint32(kept)):
+            row = np.uint32(link[at])
+            matrix.value[at], sums[row] = sums[row], 0.0
         matrix.start[column + 1] = kept
-    for read in range(kept):
-        after[np.uint32(matrix.link[read])] = 0
-    return kept
-
-
-@kernel
-def add_columns(
-    first: AssembledColumns, second: AssembledColumns, factor: F64, out: AssembledColumns, after: I32
-) -> int:
-    """Make `out` the first matrix plus the second, with a factor for each column. Returns its entries."""
-    kept = 0
-    for column in range(len(out.start) - 1):
-        begin = kept
-        for read in range(first.start[column], first.start[column + 1]):
-            kept = _add(out, after, begin, kept, first.link[read], first.value[read])
-        if factor[column] != 0:
-            for read in range(second.start[column], second.start[column + 1]):
-                kept = _add(out, after, begin, kept, second.link[read], second.value[read] * factor[column])
-        out.start[column + 1] = kept
-    return kept

@@ -4,7 +4,7 @@ With a `Steering` it is weighted: a next hop is as likely as its weight. Given N
 a version of the kernel that has none of that.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,19 @@ from numpy.typing import NDArray
 from flowmodel.kernels.distance import Adjacency
 from flowmodel.kernels.dtypes import F64, I32, I64
 from flowmodel.kernels.jit import kernel, subroutine
-from flowmodel.kernels.nexthop import VISITED, NextHops, aim, explore, list_hops
+from flowmodel.kernels.nexthop import VISITED, NextHops, aim, arcs_toward, explore
 from flowmodel.kernels.reference import by_reference
+from flowmodel.kernels.sharing import Records, record
 from flowmodel.kernels.spray import drain, gather_run, run_at
 from flowmodel.kernels.steer import EVEN, Steering, weigh_for_hashing
 from flowmodel.kernels.traffic import AllPairsRuns, Sides
 
 _LOW = 0xFFFFFFFF
-HOP = np.dtype([("latency", "f8"), ("arc", "i4"), ("link", "i4"), ("head", "i4")], align=True)
 _SCALE = 1 << 30
 NEXT_QUEUE_PAIR = 0x3C6EF373  # any odd number: queue pairs' keys only have to differ
+HOP = record(latency="f8", link="u4", head="u4")
+FORK = record(stamp="u4", first="u4", count="u4", salt="u4")  # a vertex's next hops, if the stamp is current
+TABLE_STATE = record(stamp="i8", used="i8", target="i8")
 
 
 @subroutine(inline=True)
@@ -43,17 +46,24 @@ def pick(key: int, choices: int) -> int:
 
 
 @subroutine(inline=True)
-def _next_hop(graph: Adjacency, search: NextHops, steering: Steering | None, vertex: int, key: int) -> int:
-    """The place in NextHops.arcs of the hop that a connection takes from a listed vertex."""
-    begin, end, salted = graph.first[vertex], search.end[vertex], key + graph.salt[vertex]
-    at: int = begin + pick(salted, int(end - begin))
+def _choice(steering: Steering | None, begin: int, choices: int, salted: int) -> int:
+    """Which of a vertex's next hops a connection takes. Their weights start at `begin`."""
+    choice = pick(salted, choices)
     if steering is not None:  # noqa: SIM102 - numba drops only a branch that tests nothing else
         if steering.part[begin] != EVEN:
             drawn = pick(salted, _SCALE) / _SCALE
-            while at > begin and drawn < steering.part[at - 1]:
-                at -= 1
-            while at + 1 < end and drawn >= steering.part[at]:
-                at += 1
+            while choice > 0 and drawn < steering.part[begin + choice - 1]:
+                choice -= 1
+            while choice + 1 < choices and drawn >= steering.part[begin + choice]:
+                choice += 1
+    return choice
+
+
+@subroutine(inline=True)
+def _next_hop(graph: Adjacency, search: NextHops, steering: Steering | None, vertex: int, key: int) -> int:
+    """The place in NextHops.arcs of the hop that a connection takes from a listed vertex."""
+    begin = graph.first[vertex]
+    at: int = begin + _choice(steering, begin, search.end[vertex] - begin, key + graph.salt[vertex])
     return at
 
 
@@ -68,12 +78,57 @@ class HashedFlows(NamedTuple):
 
 
 @by_reference
-class QueuePairs(NamedTuple):
-    """One thread's scratch. For each queue pair of a flow: where it has got to, and after what latency."""
+class HopTable(NamedTuple):
+    """One thread's copy of the next hops that flows have needed, packed so that it stays in the cache.
 
-    vertex: I32
-    delay: F64
-    sole: NDArray[Any]  # per vertex: a copy of the only next hop that it last had. Its `arc` starts at -1
+    In the graph, the arcs that lead down to one pod lie far apart, and each is spread over several arrays.
+    """
+
+    state: Records
+    forks: Records  # per vertex
+    hops: Records  # with room for every arc twice
+    arcs: I32  # scratch
+    vertex: NDArray[np.uint32]  # per queue pair of a flow: where it has got to,
+    delay: F64  # and after what latency
+
+
+def new_table(graph: Adjacency, queue_pairs: int) -> HopTable:
+    """Allocate the scratch arrays with which one thread hashes flows onto `graph`."""
+    state, arcs = np.zeros(1, TABLE_STATE), len(graph.head)
+    state["target"] = -1
+    lists = np.zeros(len(graph.slot), FORK), np.empty(2 * arcs, HOP), np.empty(arcs, np.int32)
+    return HopTable(state, *lists, np.empty(queue_pairs, np.uint32), np.empty(queue_pairs))
+
+
+@subroutine
+def _turn_to(graph: Adjacency, table: HopTable, target: int) -> None:
+    """Enter the last hops to a target. The other hops still hold if it shares the former one's row."""
+    state, previous = table.state[0], -1
+    if state.target < 0 or graph.row[state.target] != graph.row[target] or state.used > len(graph.head):
+        state.stamp, state.used = state.stamp + 1, 0
+    else:
+        for arc in range(graph.split[state.target], graph.first[state.target + 1]):
+            table.forks[graph.head[arc]].stamp = 0
+    state.target = target
+    for arc in range(graph.first[target], graph.first[target + 1]):  # parallel ones stand together
+        vertex, back, hop = graph.head[arc], graph.back[arc], table.hops[state.used]
+        hop.latency, hop.link, hop.head = graph.latency[back], graph.link[back], target
+        fork = table.forks[vertex]
+        if vertex != previous:
+            fork.stamp, fork.first, fork.count, fork.salt = state.stamp, state.used, 0, graph.salt[vertex]
+        fork.count += 1
+        state.used, previous = state.used + 1, vertex
+
+
+@subroutine
+def _enter(graph: Adjacency, search: NextHops, table: HopTable, vertex: int) -> None:
+    state, fork = table.state[0], table.forks[vertex]
+    count = arcs_toward(graph, search.state, vertex, state.target, table.arcs)
+    fork.stamp, fork.first, fork.count, fork.salt = state.stamp, state.used, count, graph.salt[vertex]
+    for at in range(count):
+        hop, arc = table.hops[state.used + at], table.arcs[at]
+        hop.latency, hop.link, hop.head = graph.latency[arc], graph.link[arc], graph.head[arc]
+    state.used += count
 
 
 @kernel
@@ -83,7 +138,7 @@ def hash_flows(
     steering: Steering | None,
     flows: HashedFlows,
     chosen: I64,
-    pairs: QueuePairs,
+    table: HopTable,
     latency: F64,
     link: I32,
 ) -> None:
@@ -91,38 +146,40 @@ def hash_flows(
 
     A flow's queue pairs take each hop together, so that the processor can overlap their waits for memory.
     """
+    forks, hops, vertices, delay, pairs = table.forks, table.hops, table.vertex, table.delay, len(table.delay)
     for k in range(len(chosen)):
         flow = chosen[k]
         target, key, slot = flows.dst[flow], flows.key[flow], flows.slot[flow]
         if k == 0 or target != flows.dst[chosen[k - 1]]:
-            aim(graph, search, target)
+            _turn_to(graph, table, target)
             if steering is not None:
+                aim(graph, search, target)
                 for ahead in range(k, len(chosen)):
                     if flows.dst[chosen[ahead]] != target:
                         break
                     explore(graph, search, flows.src[chosen[ahead]])
                 weigh_for_hashing(graph, search, steering)
-        for pair in range(len(pairs.vertex)):
-            pairs.vertex[pair], pairs.delay[pair] = flows.src[flow], 0.0
-        while pairs.vertex[0] != target:  # shortest paths are equally long
-            for pair in range(len(pairs.vertex)):
-                vertex = pairs.vertex[pair]
-                list_hops(graph, search, vertex)
-                if search.end[vertex] - graph.first[vertex] == 1:  # the way down, whose arcs lie far apart
-                    hop, arc = pairs.sole[vertex], search.lead[vertex]
-                    if hop.arc != arc:
-                        hop.arc, hop.latency = arc, graph.latency[arc]
-                        hop.link, hop.head = graph.link[arc], graph.head[arc]
-                    taken, head, delay = hop.link, hop.head, hop.latency
-                else:
-                    arc = search.arcs[_next_hop(graph, search, steering, vertex, queue_pair_key(key, pair))]
-                    taken, head, delay = graph.link[arc], graph.head[arc], graph.latency[arc]
-                link[np.uint32(slot + pair)], pairs.vertex[pair] = taken, head
-                pairs.delay[pair] += delay
-            slot += len(pairs.vertex)
-        latency[flow] = 0.0
-        for pair in range(len(pairs.vertex)):
-            latency[flow] = max(latency[flow], pairs.delay[pair])
+        stamp = table.state[0].stamp
+        for pair in range(pairs):
+            vertices[pair], delay[pair] = flows.src[flow], 0.0
+        while vertices[0] != target:  # shortest paths are equally long
+            for pair in range(pairs):
+                vertex = vertices[pair]
+                fork = forks[vertex]
+                if fork.stamp != stamp:
+                    _enter(graph, search, table, vertex)
+                at = np.int64(fork.first)
+                if fork.count > 1:
+                    salted = queue_pair_key(key, pair) + fork.salt
+                    at += _choice(steering, graph.first[vertex], fork.count, salted)
+                hop = hops[at]
+                link[np.uint32(slot + pair)], vertices[pair] = hop.link, hop.head
+                delay[pair] += hop.latency
+            slot += pairs
+        worst = 0.0
+        for pair in range(pairs):
+            worst = max(worst, delay[pair])
+        latency[flow] = worst
 
 
 @by_reference

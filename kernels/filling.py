@@ -24,7 +24,9 @@ from flowmodel.kernels.sharing import NONE, Indices, Records, record
 
 STEADY, UNSTEADY, PAUSED = range(3)  # why `fill` returns
 RISING = -1.0  # in place of a level
+UNKNOWN = -1.0  # or of a rate
 WORN = 2.0**-8  # a running sum that has fallen to this share of itself has lost too many digits
+PAGE = 32  # rows
 SAMPLE = 8  # links, of which the lowest sets the horizon
 
 FLOW = record(level="f8", ceiling="f8", total="f8", first="u4", last="u4")  # of its entries
@@ -54,47 +56,74 @@ class Filling(NamedTuple):
     queue_place: Indices
 
 
+@by_reference
+class Loads(NamedTuple):
+    """Scratch that is all zeros between kernels."""
+
+    load: F64  # per row
+    touched: NDArray[np.bool_]  # per PAGE of rows: whether any may have a load
+
+
+@subroutine(inline=True)
+def _add_column(c: InputColumns, j: int, amount: float, on: Loads) -> None:
+    row, share, load, touched = c.row, c.share, on.load, on.touched
+    for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
+        at = np.uint32(row[e])
+        load[at] += share[e] * amount
+        touched[at // PAGE] = True
+
+
 @kernel
 def find_overloads(
-    c: InputColumns, chosen: Indices, capacity: F64, rates: F64, load: F64, rows: Indices
+    c: InputColumns, chosen: Indices, capacity: F64, rates: F64, at_most: F64, on: Loads, rows: Indices
 ) -> int:
-    """Write each chosen column's rate when alone, and add it to `load`. List and count overloaded rows."""
-    count = 0
+    """List and count the rows that are overloaded if each chosen column has its rate, but `at_most` so much.
+
+    A rate that is UNKNOWN is first made the column's rate when alone.
+    """
     for j in chosen:
-        first, last, rate = np.uint32(c.first[j]), np.uint32(c.first[j + 1]), c.limit[j]
-        for e in range(first, last):
-            most = capacity[np.uint32(c.row[e])] / abs(c.share[e])
-            rate = most if most < rate else rate  # and not if it is 0/0
-        rates[j] = rate
-        if c.size[j] == 0.0 or rate == np.inf:
-            continue
-        for e in range(first, last):
-            row = np.uint32(c.row[e])
-            before, most = load[row], capacity[row] * FITS
-            load[row] = after = before + c.share[e] * rate
-            rows[np.uint32(count)] = row
-            count += (after > most) & (before <= most)
+        if rates[j] == UNKNOWN:
+            rate = c.limit[j]
+            for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
+                most = capacity[np.uint32(c.row[e])] / abs(c.share[e])
+                rate = most if most < rate else rate  # and not if it is 0/0
+            rates[j] = rate
+        if c.size[j] > 0.0 and rates[j] < np.inf:
+            _add_column(c, j, min(rates[j], at_most[j]), on)
+    count, load = 0, on.load
+    for page in range(len(on.touched)):
+        if on.touched[page]:
+            on.touched[page] = False
+            for row in range(np.uint32(page * PAGE), np.uint32(min(page * PAGE + PAGE, len(load)))):
+                rows[np.uint32(count)] = row
+                count += load[row] > capacity[row] * FITS
+                load[row] = 0.0
     return count
 
 
 @kernel
-def enlist(s: Filling, c: InputColumns, chosen: Indices, capacity: F64, rates: F64, load: F64) -> None:
-    """Make flows of the chosen columns, and links of the rows that overflow."""
+def enlist(s: Filling, c: InputColumns, chosen: Indices, capacity: F64, rates: F64, zeros: F64) -> None:
+    """Make flows of the chosen columns, and links of the rows that overflow. `zeros` has one for each row."""
     for at in range(len(s.rows)):
         link = s.links[at]
         link.spare, link.demand, link.rising = capacity[s.rows[at]], 0.0, 0
-        load[s.rows[at]], s.open[at] = -1.0 - at, at
-    used = 0
+        zeros[s.rows[at]], s.open[at] = at + 1, at
+    used, number, share, entries = 0, s.members, c.share, s.entries
     for f in range(len(chosen)):
         flow, j = s.flows[f], chosen[f]
-        weight = c.weight[j]
+        weight, first, last = c.weight[j], np.uint32(c.first[j]), np.uint32(c.first[j + 1])
         flow.level, flow.ceiling, flow.total, flow.first = RISING, rates[j] / weight, c.size[j] / weight, used
         if c.size[j] > 0.0 and rates[j] > 0.0:
-            for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
-                entry, number = s.entries[np.uint32(used)], -1.0 - load[np.uint32(c.row[e])]
-                entry.demand, entry.link, entry.flow = c.share[e] * weight, int(max(number, 0.0)), f
-                used += (number >= 0.0) & (entry.demand > 0.0)
+            # Two loops, since a store whose place waits for a distant load holds up the loads after it.
+            for e in range(first, last):
+                number[e - first] = int(zeros[np.uint32(c.row[e])]) * (share[e] * weight > 0.0)
+            for e in range(first, last):
+                entry, own = entries[np.uint32(used)], number[e - first]
+                entry.demand, entry.link, entry.flow = share[e] * weight, own - (own > 0), f
+                used += own > 0
         flow.last = used
+    for at in range(len(s.rows)):
+        zeros[s.rows[at]] = 0.0
     for e in range(used):
         entry = s.entries[e]
         link = s.links[entry.link]
@@ -231,15 +260,34 @@ def fill(s: Filling, c: InputColumns, chosen: Indices, capacity: F64, rates: F64
 
 @kernel
 def find_fullest(
-    c: InputColumns, chosen: Indices, capacity: F64, load: F64, kind: NDArray[np.int8], seconds: F64
+    c: InputColumns,
+    chosen: Indices,
+    capacity: F64,
+    on: Loads,
+    kind: NDArray[np.int8],
+    seconds: F64,
+    rates: F64,
 ) -> None:
-    """Raise `seconds[column, kind]` to the chosen columns' time on its fullest link of that kind."""
+    """Raise `seconds[column, kind]` to the chosen columns' time on its fullest link of that kind.
+
+    `rates` gets their rates when alone.
+    """
     for j in chosen:
-        for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
-            load[np.uint32(c.row[e])] += c.share[e] * c.size[j]
+        _add_column(c, j, c.size[j], on)
+    load, share, rows = on.load, c.share, c.row
     for j in chosen:
+        rate, own, fullest = c.limit[j], 0, seconds[j, 0]  # entries of one kind come in runs
         for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
-            row = np.uint32(c.row[e])
-            busy, own = load[row] / capacity[row], np.uint8(kind[row])
-            if busy > seconds[j, own]:
-                seconds[j, own] = busy
+            row = np.uint32(rows[e])
+            if kind[row] != own:
+                seconds[j, own], own = fullest, kind[row]
+                fullest = seconds[j, own]
+            busy, most = load[row] / capacity[row], capacity[row] / abs(share[e])
+            rate, fullest = most if most < rate else rate, busy if busy > fullest else fullest
+        seconds[j, own] = fullest
+        rates[j] = rate
+    for page in range(len(on.touched)):
+        if on.touched[page]:
+            on.touched[page] = False
+            for at in range(np.uint32(page * PAGE), np.uint32(min(page * PAGE + PAGE, len(load)))):
+                load[at] = 0.0

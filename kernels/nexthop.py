@@ -14,7 +14,7 @@ from flowmodel.kernels.jit import subroutine
 from flowmodel.kernels.reference import by_reference
 
 # The entries of NextHops.state. ARCS counts the next hops of the vertices explored in this pass.
-TARGET, ROW_STAMP, PASS_STAMP, VISITED, ARCS = range(5)
+TARGET, ROW_STAMP, PASS_STAMP, VISITED, ARCS, HINT = range(6)
 
 
 @by_reference
@@ -25,7 +25,6 @@ class NextHops(NamedTuple):
     listed_at: I64  # the ROW_STAMP for which a vertex's next hops were listed, or 0
     end: I32
     arcs: I32
-    lead: I32  # per vertex: its next hop again if it has only one, where that is more often in the cache
     visited_at: I64  # the PASS_STAMP at which it was last explored
     order: I32  # the vertices explored in this pass, each after all those downstream of it
     stack: I32
@@ -38,11 +37,10 @@ def new_search(graph: Adjacency) -> NextHops:
     """Allocate the scratch arrays with which one thread finds next hops in `graph`."""
     vertices = len(graph.slot)
     return NextHops(
-        state=np.array([-1, 0, 0, 0, 0], np.int64),
+        state=np.array([-1, 0, 0, 0, 0, 0], np.int64),
         listed_at=np.zeros(vertices, np.int64),
         end=np.empty(vertices, np.int32),
         arcs=np.empty(len(graph.head), np.int32),
-        lead=np.empty(vertices, np.int32),
         visited_at=np.zeros(vertices, np.int64),
         order=np.empty(vertices, np.int32),
         stack=np.empty(vertices, np.int32),
@@ -76,7 +74,7 @@ def _list_last_hops(graph: Adjacency, search: NextHops, target: int) -> None:
         vertex = graph.head[arc]
         at = search.end[vertex] if vertex == previous else graph.first[vertex]
         search.arcs[at], search.end[vertex], search.listed_at[vertex] = graph.back[arc], at + 1, stamp
-        search.lead[vertex], previous = graph.back[arc], vertex
+        previous = vertex
     search.end[target], search.listed_at[target] = graph.first[target], stamp
 
 
@@ -88,28 +86,46 @@ def list_hops(graph: Adjacency, search: NextHops, vertex: int) -> None:
 
 @subroutine
 def _list_hops(graph: Adjacency, search: NextHops, vertex: int) -> None:
-    target, listed = search.state[TARGET], graph.first[vertex]
-    if graph.island[vertex] == graph.island[target]:
-        row, slot = graph.row[target], graph.slot[vertex]
-        wanted = int(graph.distance[row + slot]) - 1 if slot >= 0 else nearest_neighbour(graph, vertex, row)
-        if wanted < FAR - 1:
-            distance, low, high = graph.distance[row:], int(graph.first[vertex]), int(graph.split[vertex])
-            if wanted == 0:  # a core switch has an arc to every pod, and a pod's spines are numbered together
-                low = _first_arc_to(graph, low, high, graph.head[graph.first[target]])
-                high = _first_arc_to(graph, low, high, graph.head[graph.split[target] - 1] + 1)
-            for arc in range(low, high):
-                search.arcs[listed] = arc
-                listed += distance[graph.slot[graph.head[arc]]] == wanted
-            search.lead[vertex] = search.arcs[graph.first[vertex]]
-    search.end[vertex], search.listed_at[vertex] = listed, search.state[ROW_STAMP]
+    begin = graph.first[vertex]
+    count = arcs_toward(graph, search.state, vertex, search.state[TARGET], search.arcs[begin:])
+    search.end[vertex], search.listed_at[vertex] = begin + count, search.state[ROW_STAMP]
 
 
 @subroutine
-def _first_arc_to(graph: Adjacency, low: int, high: int, vertex: int) -> int:
-    """Of these arcs, which are in order of their heads, the first that leads to the vertex or a later one."""
+def arcs_toward(graph: Adjacency, state: I64, vertex: int, target: int, arcs: I32) -> int:
+    """Write the next hops of a vertex that is no neighbour of the target to `arcs`, and count them."""
+    if graph.island[vertex] != graph.island[target]:
+        return 0
+    row, slot, count = graph.row[target], graph.slot[vertex], 0
+    wanted = int(graph.distance[row + slot]) - 1 if slot >= 0 else nearest_neighbour(graph, vertex, row)
+    if wanted >= FAR - 1:
+        return 0
+    arc, end = int(graph.first[vertex]), int(graph.split[vertex])
+    distance, last = graph.distance[row:], len(graph.slot)
+    if wanted == 0:  # a core switch has an arc to every pod, and a pod's spines are numbered together
+        arc = _first_arc_to(graph, state, arc, end, graph.head[graph.first[target]])
+        last = graph.head[graph.split[target] - 1]
+    while arc < end and graph.head[arc] <= last:
+        arcs[count] = arc
+        count += distance[graph.slot[graph.head[arc]]] == wanted
+        arc += 1
+    return count
+
+
+@subroutine(inline=True)
+def _first_arc_to(graph: Adjacency, state: I64, begin: int, end: int, vertex: int) -> int:
+    """Of these arcs, which are in order of their heads, the first that leads to the vertex or a later one.
+
+    The switches of a tier are cabled alike, so the place where it was last found is tried first.
+    """
+    low, high = min(begin + state[HINT], end - 1), end
+    if graph.head[low] >= vertex and (low == begin or graph.head[low - 1] < vertex):
+        return low
+    low = begin
     while low < high:
         middle = (low + high) >> 1
         low, high = (middle + 1, high) if graph.head[middle] < vertex else (low, middle)
+    state[HINT] = low - begin
     return low
 
 

@@ -61,14 +61,16 @@ def find_sharers(m: Compressed, group: Indices, first: int, users: U64, met: U64
 
 
 @kernel
-def keep_rows(m: Compressed, number: Indices, out: Compressed) -> None:
-    """Copy the entries of the rows whose `number` is not NONE, under that number."""
+def keep_rows(m: Compressed, low: int, number: Indices, out: Compressed) -> None:
+    """Copy the entries of the rows whose `number` is not NONE, under that number. It starts at row `low`."""
     used = out.first[0] = 0
+    place = m.place
     for j in range(len(m.first) - 1):
-        for e in range(m.first[j], m.first[j + 1]):
-            out.place[used] = row = number[m.place[e]]
-            out.value[used] = m.value[e]
-            used += row != NONE
+        for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
+            at = np.uint32(place[e] - low & 0xFFFFFFFF)
+            if at < len(number) and number[at] != NONE:
+                out.place[np.uint32(used)], out.value[np.uint32(used)] = number[at], m.value[e]
+                used += 1
         out.first[j + 1] = used
 
 
@@ -78,19 +80,21 @@ def join_columns(
 ) -> None:
     """Add up columns order[bounds[k]:bounds[k + 1]], each times its factor, as column k. `sums` are zeros."""
     used = out.first[0] = 0
+    place, value, rows = m.place, m.value, out.place
     for k in range(len(bounds) - 1):
         for at in range(bounds[k], bounds[k + 1]):
             j = order[at]
             times = factor[j]
             for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
-                row = np.uint32(m.place[e])
+                row = np.uint32(place[e])
                 before = sums[row]
-                sums[row] = after = before + m.value[e] * times
-                out.place[np.uint32(used)] = row
-                used += (before == 0.0) & (after > 0.0)
+                sums[row] = after = before + value[e] * times
+                if before == 0.0 and after > 0.0:
+                    rows[np.uint32(used)] = row
+                    used += 1
         out.first[k + 1] = used
         for e in range(np.uint32(out.first[k]), np.uint32(used)):
-            row = np.uint32(out.place[e])
+            row = np.uint32(rows[e])
             out.value[e], sums[row] = sums[row], 0.0
 
 

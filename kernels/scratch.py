@@ -1,10 +1,17 @@
 """Scratch arrays that the tasks of one thread share, since fresh memory costs more than most kernels."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
+from flowmodel.kernels.dtypes import F64
+
 T = TypeVar("T")
+
+_spare: list[F64] = []
 
 
 def per_thread(make: Callable[[], T]) -> Callable[[], T]:
@@ -18,3 +25,16 @@ def per_thread(make: Callable[[], T]) -> Callable[[], T]:
         return value
 
     return get
+
+
+@contextmanager
+def borrowed_zeros(count: int) -> Iterator[F64]:
+    """Lend so many zeros to a block, which must leave them as zeros unless it raises an exception."""
+    try:
+        zeros = _spare.pop()
+    except IndexError:
+        zeros = np.zeros(count)
+    if len(zeros) < count:
+        zeros = np.zeros(count)
+    yield zeros[:count]
+    _spare.append(zeros)

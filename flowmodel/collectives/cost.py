@@ -11,6 +11,7 @@ from scipy import sparse
 
 from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.collectives.pattern import NOTHING, Choice
+from flowmodel.collectives.send_sum import SendSum
 from flowmodel.collectives.solved import SolvedChoice
 from flowmodel.collectives.solver import SolvedPhase
 from flowmodel.simulation.transfer import LinkBytes, Reroutable
@@ -100,7 +101,7 @@ class Cost:
     def bytes_by_group(self) -> sparse.csr_array:
         """The payload of each group on each link. Of a bundle of links, only the stand-in has entries."""
         carried = sparse.csr_array((len(self.solved.solver.capacity), len(self.payload)))
-        for routed, _, size, *_ in self.solved.solution.stages:
+        for routed, _, size, *_ in map(SolvedPhase.whole, self.solved.solution.stages):
             cells = size * self.payload[routed.group], (np.arange(len(size)), routed.group)
             carried += routed.matrix @ sparse.csc_array(cells, shape=(len(size), len(self.payload)))
         return sparse.csr_array(carried)
@@ -108,7 +109,9 @@ class Cost:
     def traffic(self) -> CollectiveTraffic:
         """Return the columns that the engine needs to run this beside other traffic, or through faults."""
         solved, phases = self.solved, []
-        for phase, (size, limit) in zip(solved.solution.stages, solved.columns, strict=True):
+        for phase, (size, limit) in zip(
+            map(SolvedPhase.whole, solved.solution.stages), solved.columns, strict=True
+        ):
             group, offer = phase.routed.group, phase.offer
             payload, link_bytes = self.payload[group], partial(self._phase_bytes, phase)
             reroutable = phase.reroutable and phase.reroutable._replace(payload=phase.size * payload)
@@ -125,10 +128,10 @@ class Cost:
 
 def summed_link_bytes(runs: Sequence[tuple[SolvedChoice, Floats]]) -> Floats:
     """Return each link's payload if each group sends so many bytes, with one product for each matrix."""
-    solver, sent = runs[0][0].solver, dict[int, tuple[sparse.csc_array, Floats]]()
+    solver, sent = runs[0][0].solver, dict[int, tuple[sparse.csc_array | SendSum, Floats]]()
     for solved, payload in runs:
-        for routed, _, size, *_ in solved.solution.stages:
-            before = sent.get(id(routed.matrix), (None, 0.0))[1]
-            sent[id(routed.matrix)] = routed.matrix, before + size * payload[routed.group]
+        for phase in solved.solution.stages:
+            before = sent.get(id(phase.payload), (None, 0.0))[1]
+            sent[id(phase.payload)] = phase.payload, before + phase.size * payload[phase.routed.group]
     products = (matrix @ size for matrix, size in sent.values())
     return solver.router.link_bytes(reduce(iadd, products) if sent else np.zeros(len(solver.capacity)))

@@ -5,30 +5,35 @@ Beside other traffic, the pattern runs as that sum: its mean load, at no more th
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from flowmodel.arrays import Floats
+from flowmodel.arrays import Floats, Ints
 from flowmodel.collectives.columns import Routed, SiblingPhase, prepare
 from flowmodel.collectives.phases import Sends
 from flowmodel.fabric import SCALE_OUT, Router
+from flowmodel.fabric.paths.router import Leg
 from flowmodel.memo import Memo
-from flowmodel.routing.matrix import added
-from flowmodel.simulation.pruning import joined, used_by_several
+from flowmodel.simulation.pruning import joined, side_by_side, used_by_several
 from flowmodel.transport import ShapedTraffic
 
 MAX_KEPT_TRANSFERS = 2**22  # in all the phases of a pattern
-_KEPT_ENDS = 2
+_ENTRIES_ADDED_AT_ONCE = 2**21
+_KEPT_ENDS_A_GPU = 16  # entries
 
 
 class PhaseEnds(NamedTuple):
     """The links between the GPUs and the scale-out network's core, which many phases load alike."""
 
-    whole: Routed
-    binding: sparse.csc_array  # without the links that cannot hold a column back when the phase is alone
+    binding: Routed  # those that can hold a column back when the phase is alone
+    rest: sparse.csc_array
+
+
+def _entries(ends: PhaseEnds | None) -> int:
+    return 1 + (int(ends.binding.matrix.nnz + ends.rest.nnz) if ends else 0)
 
 
 class PhaseRouter:
@@ -36,7 +41,7 @@ class PhaseRouter:
 
     def __init__(self, router: Router, capacity: Floats) -> None:
         self._router, self._capacity = router, capacity
-        self._ends: Memo[PhaseEnds | None] = Memo(_KEPT_ENDS)
+        self._ends: Memo[PhaseEnds | None] = Memo(_KEPT_ENDS_A_GPU * router.fabric.gpus, _entries)
 
     def ends(self, parts: Sequence[SiblingPhase], names: Sequence[bytes], groups: int) -> PhaseEnds | None:
         """Return the phase's ends, if every transfer goes from NIC to NIC with the same latency in those."""
@@ -67,10 +72,11 @@ class PhaseRouter:
         whole = prepare(self._router, parts, groups, False, leg="ends")(self._router)
         if not np.allclose(whole.latency, whole.mean_latency[1, whole.group], rtol=1e-9, atol=0):
             return None
-        return PhaseEnds(whole, self._binding(whole.matrix))
+        binding, rest = self._divided(whole.matrix)
+        return PhaseEnds(replace(whole, matrix=binding), rest)
 
-    def _binding(self, matrix: sparse.csc_array) -> sparse.csc_array:
-        """Keep the links that columns share, and of each column's own only the fullest in each network."""
+    def _divided(self, matrix: sparse.csc_array) -> list[sparse.csc_array]:
+        """The links that columns share and the fullest of each one's own in each network; and the rest."""
         rows, columns = matrix.shape
         column, link = np.repeat(np.arange(columns), np.diff(matrix.indptr)), matrix.indices
         slot, fullness = 3 * column + self._router.fabric.network[link], matrix.data / self._capacity[link]
@@ -80,34 +86,41 @@ class PhaseRouter:
         leader[slot[top]] = top
         kept = used_by_several([(matrix, np.arange(columns))], rows)[link]
         kept[leader[leader >= 0]] = True
-        return sparse.csc_array((matrix.data[kept], (link[kept], column[kept])), matrix.shape)
+        return [
+            sparse.csc_array(
+                (matrix.data[own], link[own], np.append(0, own).cumsum(dtype=link.dtype)[matrix.indptr]),
+                matrix.shape,
+            )
+            for own in (kept, ~kept)
+        ]
 
-    def route(
-        self, parts: Sequence[SiblingPhase], ends: PhaseEnds | None, groups: int
-    ) -> tuple[Routed, sparse.csc_array]:
-        """Return the phase as it runs alone, and its matrix less the `ends`."""
-        own = prepare(self._router, parts, groups, False, leg="core" if ends else "whole")(self._router)
+    def route(self, parts: Sequence[SiblingPhase], ends: PhaseEnds | None, groups: int) -> Routed:
+        """Return the phase as it runs alone, which is without the `rest` of its ends."""
+        leg: Leg = ends.binding.matrix if ends else "whole"
+        routed = prepare(self._router, parts, groups, False, leg=leg)(self._router)
         if ends is None:
-            return own, own.matrix
-        latencies = own.latency + ends.whole.latency, own.mean_latency + ends.whole.mean_latency
-        matrix = added(ends.binding, own.matrix)
-        return Routed(matrix, own.weight, own.group, *latencies, own.in_flight), own.matrix
+            return routed
+        latency, mean = routed.latency + ends.binding.latency, routed.mean_latency + ends.binding.mean_latency
+        return replace(routed, latency=latency, mean_latency=mean)
 
 
 class PhaseSum:
     """Phases added up, with a column for each group. Its progress is in bytes of the group's size."""
 
     def __init__(self, links: int, groups: int) -> None:
-        self._sums = [sparse.csc_array((links, groups))]  # each under half the size of the one before
-        self._ends: dict[int, tuple[Routed, Floats]] = {}  # with the bytes that each group sends over them
+        # The sum so far, and the matrices that wait to be added, with each column's group and factor.
+        self._terms: list[tuple[sparse.csc_array, Ints, Floats]] = [
+            (sparse.csc_array((links, groups)), np.arange(groups), np.ones(groups))
+        ]
+        self._ends: dict[int, tuple[PhaseEnds, Floats]] = {}  # with the bytes that each group sends over them
         # For a byte of size: the bytes of a connection, and the seconds of a channel buffer's round trips.
         self._carried, self._waits, self._latency = np.zeros((3, groups))
 
-    def add(self, routed: Routed, own: sparse.csc_array, ends: PhaseEnds | None, scale: Floats) -> None:
+    def add(self, routed: Routed, ends: PhaseEnds | None, scale: Floats) -> None:
         """Add a phase whose groups' progress is `scale` for a byte of size, as `PhaseRouter` routed it."""
-        self._add(own, routed, scale)
+        self._add(routed.matrix, routed.group, scale)
         if ends:
-            self._ends.setdefault(id(ends.whole), (ends.whole, np.zeros(len(scale))))[1][:] += scale
+            self._ends.setdefault(id(ends), (ends, np.zeros(len(scale))))[1][:] += scale
         for total, by_column in (
             (self._carried, 1 / routed.weight),
             (self._waits, routed.latency / routed.in_flight),
@@ -117,34 +130,24 @@ class PhaseSum:
             total += scale * most
         np.maximum.at(self._latency, routed.group, routed.latency)
 
-    def _add(self, matrix: sparse.csc_array, routed: Routed, scale: Floats) -> None:
-        if not np.array_equal(routed.group, np.arange(len(scale))):
-            matrix = joined(matrix, routed.group, len(scale), np.ones(len(routed.group)))
-        if matrix.nnz:
-            small = self._sums[-1].nnz <= 2 * matrix.nnz
-            self._push(added(self._sums.pop() if small else sparse.csc_array(matrix.shape), matrix, scale))
+    def _add(self, matrix: sparse.csc_array, group: Ints, scale: Floats) -> None:
+        """Adding copies the sum, so it waits until the other terms are larger."""
+        self._terms.append((matrix, group, scale[group]))
+        first, *others = (term[0].nnz for term in self._terms)
+        if sum(others) > max(2 * first, _ENTRIES_ADDED_AT_ONCE):
+            self._sum()
 
-    def _push(self, matrix: sparse.csc_array) -> None:
-        """Adding copies both matrices, so a large one waits until the small ones have grown."""
-        while self._sums and self._sums[-1].nnz <= 2 * matrix.nnz:
-            matrix = added(self._sums.pop(), matrix)
-        self._sums.append(matrix)
-
-    def include(self, other: "PhaseSum") -> None:
-        """Add the phases of another sum."""
-        while other._sums:
-            self._push(other._sums.pop())
-        for key, (ends, scale) in other._ends.items():
-            self._ends.setdefault(key, (ends, np.zeros(len(scale))))[1][:] += scale
-        self._carried += other._carried
-        self._waits += other._waits
-        np.maximum(self._latency, other._latency, out=self._latency)
+    def _sum(self) -> sparse.csc_array:
+        (matrices, group, factor), count = zip(*self._terms, strict=True), len(self._carried)
+        matrix = joined(side_by_side(matrices), np.concatenate(group), count, np.concatenate(factor))
+        self._terms = [(matrix, np.arange(count), np.ones(count))]
+        return matrix
 
     def columns(self, seconds: Floats, mean_latency: Floats) -> tuple[Routed, ShapedTraffic]:
         """Return the sum, for groups that take so many seconds for a byte of size when they are alone."""
         while self._ends:
             ends, scale = self._ends.popitem()[1]
-            self._add(ends.matrix, ends, scale)
+            self._add(ends.rest, ends.binding.group, scale)
         weight, limit, in_flight = (
             np.divide(above, below, out=np.full(len(seconds), idle), where=below > 0)
             for above, below, idle in (
@@ -153,6 +156,6 @@ class PhaseSum:
                 (self._latency, self._waits, np.inf),
             )
         )
-        matrix = reduce(added, reversed(self._sums))
+        matrix = self._sum()
         routed = Routed(matrix, weight, np.arange(len(seconds)), self._latency, mean_latency, in_flight)
         return routed, ShapedTraffic(matrix, weight, limit, np.zeros(len(seconds)))

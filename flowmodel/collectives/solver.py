@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +19,9 @@ from flowmodel.collectives.pattern import CollectivePattern
 from flowmodel.collectives.phase_sum import MAX_KEPT_TRANSFERS, PhaseRouter, PhaseSum
 from flowmodel.collectives.plan import Plan
 from flowmodel.collectives.repeats import NodeCables, Repeats, node_cables, worth_comparing
+from flowmodel.collectives.send_sum import MAX_KEPT_SENDS, SendSum
 from flowmodel.collectives.siblings import Hardware
+from flowmodel.collectives.steps import Piece, Step, Totals, pieces
 from flowmodel.errors import collected_warnings, warn
 from flowmodel.fabric import SCALE_OUT, Router
 from flowmodel.kernels.threads import ordered_map, stop_if_abandoned
@@ -26,7 +29,7 @@ from flowmodel.memo import Memo
 from flowmodel.routing.scheme import Scheme
 from flowmodel.simulation.bottleneck import TIED
 from flowmodel.simulation.network import Network
-from flowmodel.simulation.pruning import fastest_rates, used_by_several
+from flowmodel.simulation.pruning import fastest_rates, joined, side_by_side, used_by_several
 from flowmodel.simulation.transfer import Reroutable
 from flowmodel.transport import ShapedTraffic
 
@@ -34,6 +37,8 @@ _KEPT_ENTRIES = 30_000_000  # of routed matrices, at 12 bytes each
 _KEPT_ENTRIES_A_GPU = 200  # if that is more, so that one step's patterns fit
 _ENTRIES_A_TRANSFER = 30  # as which a phase counts that is prepared for other seeds
 _FEW_TRANSFERS = 2**17  # a phase with more is kept prepared only once a second seed has asked for it
+_PROBES = 16  # groups that are routed ahead of a phase's pieces
+_NARROW = 32  # entries of a sprayed send, past which it may have to be joined with others
 _KEPT_RUNS = 4  # of one routed phase
 _NO_MATRIX = sparse.csc_array((0, 0))
 _SUMMED = (
@@ -51,6 +56,25 @@ class SolvedPhase(NamedTuple):
     size: Floats
     busy: Floats  # per group: seconds for each byte on the wire
     reroutable: Reroutable | None = None  # with the payload for a byte of size
+    summed: SendSum | None = None  # which then has the matrix, in place of `routed` and `offer`
+
+    @property
+    def payload(self) -> sparse.csc_array | SendSum:
+        """What each column carries on each link, to be multiplied by their progress."""
+        return self.summed or self.routed.matrix
+
+    @property
+    def entries(self) -> int:
+        """Those of the engine's whole matrix."""
+        return self.summed.entries if self.summed else int(self.offer.matrix.nnz)
+
+    def whole(self) -> "SolvedPhase":
+        """Return the phase with its matrices, even if it must be routed again for them."""
+        if self.summed is None:
+            return self
+        matrix = self.summed.matrix
+        routed, offer = replace(self.routed, matrix=matrix), self.offer._replace(matrix=matrix)
+        return self._replace(routed=routed, offer=offer, summed=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +93,8 @@ class Solution:
     buffer: list[float] = field(default_factory=list)  # its `channel_buffer`, once that has been asked for
 
     def entries(self) -> int:
-        return 1000 + self.busy.size + sum(stage.routed.matrix.nnz for stage in self.stages)
+        kept = (stage.summed.sums if stage.summed else stage.routed.matrix for stage in self.stages)
+        return 1000 + self.busy.size + sum(matrix.nnz for matrix in kept)
 
 
 class SolvedSizes(NamedTuple):
@@ -103,52 +128,12 @@ def _link_latency(plan: Plan, mean: Floats, worst: Floats) -> Floats:
     return np.array([np.maximum(remote * mean[1], longest * bool(remote)), longest, way])
 
 
-class _Step(NamedTuple):
-    """One phase of all the plans that run. `names` tell their groups, and `load` has each group's size."""
-
-    parts: list[SiblingPhase]
-    names: list[bytes]
-    stepped: bool
-    load: Floats
-
-    def sizes(self) -> tuple[Floats, Floats]:
-        """Return each group's progress for a byte of its size, and its progress over the largest."""
-        scale = np.zeros(len(self.load))
-        for part in self.parts:
-            scale[part.numbers] = part.phase.scale
-        amount = scale * self.load
-        return scale, amount / (amount.max() or 1.0)
-
-
-def _steps(plans: list[Plan], members: list[tuple[Ints, Ints]], load: Floats) -> Iterator[_Step]:
+def _steps(plans: list[Plan], members: list[tuple[Ints, Ints]], load: Floats) -> Iterator[Step]:
     names = [fingerprint(*pair) for pair in members]
     for index in range(max((len(plan.phases) for plan in plans), default=0)):
         running = [i for i, plan in enumerate(plans) if index < len(plan.phases)]
         parts = [SiblingPhase(plans[i].phases[index], *members[i], *_channels(plans[i])) for i in running]
-        yield _Step(parts, [names[i] for i in running], any(plans[i].approximate for i in running), load)
-
-
-class _Totals:
-    """What a pattern's phases add up to for each group: the arrays of a `Solution`, and its latencies."""
-
-    def __init__(self, phases: int, groups: int) -> None:
-        self.busy, self.mean = np.zeros((3 if phases > 1 else 1, 3, groups)), np.zeros((2, groups))
-        self.worst, self.queue, self._hops = (np.zeros(groups) for _ in range(3))
-
-    def add(self, step: _Step, each: Floats, routed: Routed, offer: ShapedTraffic) -> None:
-        """Add a phase in which each network is busy for so many seconds a byte."""
-        mean, steps = self.mean, np.zeros(len(self.worst))
-        self.busy += (
-            (each.argmax(axis=0) == np.arange(3)[:, None])[:, None] * each if len(self.busy) > 1 else each
-        )
-        for part in step.parts:
-            steps[part.numbers] = part.phase.remote_steps or 1
-        steps *= routed.mean_latency[1] > 0  # only some phases may cross a long link, so weigh them
-        self._hops += steps
-        mean[0] = np.maximum(mean[0], routed.mean_latency[0])
-        mean[1] += (routed.mean_latency[1] - mean[1]) * steps / np.maximum(self._hops, 1e-300)
-        np.maximum.at(self.worst, routed.group, routed.latency)
-        np.maximum.at(self.queue, routed.group, offer.delay_s)
+        yield Step(parts, [names[i] for i in running], any(plans[i].approximate for i in running), load)
 
 
 class _Prepared(NamedTuple):
@@ -172,6 +157,26 @@ class _RoutedPhase(NamedTuple):
 
     def entries(self) -> int:
         return 1000 + int(self.routed.matrix.nnz) + 3 * _KEPT_RUNS * len(self.routed.mean_latency[0])
+
+
+def _together(
+    cuts: list[Piece],
+    routed: Sequence[Routed],
+    offers: Sequence[ShapedTraffic],
+    matrix: sparse.csc_array,
+    mean_latency: Floats,
+) -> tuple[Routed, ShapedTraffic]:
+    """The columns of all pieces as one phase with that matrix, under a transport that shapes nothing."""
+    weight, latency, in_flight = (
+        np.concatenate([getattr(each, name) for each in routed])
+        for name in ("weight", "latency", "in_flight")
+    )
+    group = np.concatenate([each.group + piece.low for each, piece in zip(routed, cuts, strict=True)])
+    limit, seeded = np.concatenate([each.limit for each in offers]), any(each.seeded for each in routed)
+    return (
+        Routed(matrix, weight, group, latency, mean_latency, in_flight, seeded),
+        ShapedTraffic(matrix, weight, limit, np.zeros(len(limit))),
+    )
 
 
 def _cells(curve: SolvedSizes) -> int:
@@ -229,9 +234,12 @@ class Solver:
         lossy = bool(self.transport.spec.loss_bound) and not pattern.exact
         tolerant = lossy and all(plan.op in REDUCTIONS for plan in plans)
         steps = list(_steps(plans, members, load))
-        totals, buffer = _Totals(len(steps), len(load)), []
+        totals, buffer = Totals(len(steps), len(load)), []
         if self._sums(steps):
             stage, needed = self._summed(steps, totals, apart)
+            stages, buffer = [stage], [needed]
+        elif all(plan.op == "send_recv" for plan in plans) and self._sums_sends(steps, apart):
+            stage, needed = self._summed_sends(steps[0], totals, apart)
             stages, buffer = [stage], [needed]
         else:
             stages = [self._stage(step, totals, tolerant, apart) for step in steps]
@@ -240,7 +248,7 @@ class Solver:
             latency[:, numbers] = _link_latency(plan, totals.mean[:, numbers], totals.worst[numbers])
         return Solution(tuple(stages), totals.busy, latency, totals.queue, buffer)
 
-    def _stage(self, step: _Step, totals: _Totals, tolerant: bool, apart: int) -> SolvedPhase:
+    def _stage(self, step: Step, totals: Totals, tolerant: bool, apart: int) -> SolvedPhase:
         parts, names, stepped, load = step
         (scale, amount), groups = step.sizes(), len(load)
         own = ((name, part.phase.digest, *part[3:]) for name, part in zip(names, parts, strict=True))
@@ -254,44 +262,112 @@ class Solver:
         reroutable = Reroutable(route, repr(key), size) if moves else None
         return SolvedPhase(routed, offer, size, scale * in_company, reroutable)
 
-    def _sums(self, steps: list[_Step]) -> bool:
+    def _sums(self, steps: list[Step]) -> bool:
         """Whether the phases are kept only as their sum."""
         if len(steps) < 3 or not self._may_join or any(step.stepped for step in steps):
             return False
         return sum(transfer_count(step.parts) for step in steps) > MAX_KEPT_TRANSFERS
 
-    def _summed(self, steps: list[_Step], totals: _Totals, apart: int) -> tuple[SolvedPhase, float]:
+    def _summed(self, steps: list[Step], totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
         """Run every phase, and return their sum and the channel buffer that they need."""
-        groups, router = len(steps[0].load), self._phase_router
-        ends = [router.ends(step.parts, step.names, groups) for step in steps]
-        found: dict[int, tuple[Floats, Routed, ShapedTraffic, float]] = {}
+        seconds, router = np.zeros(len(steps[0].load)), self._phase_router
 
-        def every_other(first: int) -> tuple[PhaseSum, list[str]]:
-            total = PhaseSum(len(self.capacity), groups)
-            with collected_warnings() as warnings:
-                for index in range(first, len(steps), 2):
-                    stop_if_abandoned()
-                    routed, own = router.route(steps[index].parts, ends[index], groups)
-                    scale, amount = steps[index].sizes()
-                    total.add(routed, own, ends[index], scale)
-                    offer = self._shaped(routed, None, False, False).offer
-                    each = seconds_per_byte(
-                        routed, offer, amount, apart, self.transport, self._network, False
-                    )
-                    light = replace(routed, matrix=_NO_MATRIX), offer._replace(matrix=_NO_MATRIX)
-                    found[index] = scale * each, *light, self._needed_buffer(routed)
-            return total, warnings
+        def run(piece: Piece) -> tuple[Routed, ShapedTraffic, float]:
+            groups, own_totals, buffer = piece.high - piece.low, totals.within(piece), float(BUFFER_BYTES)
+            total, own_s = PhaseSum(len(self.capacity), groups), seconds[piece.low : piece.high]
+            for step in (step.within(piece) for step in steps):
+                stop_if_abandoned()
+                if step.parts:
+                    ends = router.ends(step.parts, step.names, groups)
+                    routed = router.route(step.parts, ends, groups)
+                    total.add(routed, ends, step.sizes()[0])
+                    own_s += self._run_once(step, routed, own_totals, piece.parts)[1]
+                    buffer = max(buffer, self._needed_buffer(routed))
+            return *total.columns(own_s, own_totals.mean), buffer
 
-        (total, said), (other, more) = ordered_map(every_other, range(2))  # no more, for their memory
-        total.include(other)
+        cuts, (routed, offers, buffers) = self._in_pieces(run, steps[0], apart)
         self.solves += len(steps)
-        for index, step in enumerate(steps):
-            totals.add(step, *found[index][:3])
-        for message in (*said, *more, _SUMMED.format(len(steps))):
+        warn(_SUMMED.format(len(steps)))
+        matrix = side_by_side([each.matrix for each in routed])
+        together = _together(cuts, routed, offers, matrix, totals.mean)
+        return SolvedPhase(*together, np.ones(len(seconds)), seconds), max(buffers)
+
+    def _sums_sends(self, steps: list[Step], apart: int) -> bool:
+        """Whether sends are kept only as a sum for each part."""
+        if len(steps) != 1 or apart == 1 or (groups := len(steps[0].load)) <= MAX_KEPT_SENDS:
+            return False
+        if not (self._may_join and self._routes_apart) or steps[0].stepped or groups % apart:
+            return False
+        if sum(len(part.numbers) for part in steps[0].parts) < groups:  # so a piece could be empty
+            return False
+        return not self.router.scheme.bundled or self._probe(steps[0], _PROBES).max() <= _NARROW
+
+    def _summed_sends(self, step: Step, totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
+        """Run the sends, and return their sums and the channel buffer that they need."""
+        seconds, router = np.zeros(len(step.load)), self.router
+
+        def route(piece: Piece) -> Routed:
+            return prepare(router, step.within(piece).parts, piece.high - piece.low, False)(router)
+
+        def run(piece: Piece) -> tuple[Routed, ShapedTraffic, float, sparse.csc_array, int]:
+            routed = route(piece)
+            offer, busy = self._run_once(step.within(piece), routed, totals.within(piece), piece.parts)
+            seconds[piece.low : piece.high], part = busy, routed.group * piece.parts // len(busy)
+            sums = joined(routed.matrix, part, piece.parts, np.ones(len(part))).copy()  # without spare room
+            light = replace(routed, matrix=_NO_MATRIX), offer._replace(matrix=_NO_MATRIX)
+            return *light, self._needed_buffer(routed), sums, routed.matrix.nnz
+
+        def matrix(piece: Piece) -> sparse.csc_array:
+            return route(piece).matrix
+
+        cuts, (found, offers, buffers, sums, entries) = self._in_pieces(run, step, apart)
+        self.solves += 1
+        routed, offer = _together(cuts, found, offers, _NO_MATRIX, totals.mean)
+        blocks = [(partial(matrix, piece), count) for piece, count in zip(cuts, entries, strict=True)]
+        summed = SendSum(side_by_side(sums), routed.group * apart // len(seconds), blocks)
+        return SolvedPhase(routed, offer, step.sizes()[0][routed.group], seconds, None, summed), max(buffers)
+
+    @property
+    def _routes_apart(self) -> bool:
+        """Whether a transfer's routes are known to be the same whatever is routed with it."""
+        scheme = self.router.scheme
+        return bool(scheme.hashed or scheme.bundled) and not scheme.load_aware
+
+    def _probe(self, step: Step, groups: int) -> Ints:
+        """Route a few of the step's groups, and return the entries of their columns."""
+        rows = [slice(None, None, -(-len(part.gpus) // groups)) for part in step.parts]
+        few = [
+            part._replace(numbers=np.zeros_like(part.numbers[own]), gpus=part.gpus[own])
+            for part, own in zip(step.parts, rows, strict=True)
+        ]
+        return np.diff(prepare(self.router, few, 1, False)(self.router).matrix.indptr)
+
+    def _in_pieces(
+        self, run: Callable[[Piece], tuple[Any, ...]], step: Step, apart: int
+    ) -> tuple[list[Piece], Iterator[tuple[Any, ...]]]:
+        """Run on threads, in pieces whose arrays fit the cache. Returns those, and their results by field."""
+        groups = len(step.load)
+        cuts = pieces(groups, apart, transfer_count(step.parts) if self._routes_apart else 1)
+        if len(cuts) > 1:
+            self._probe(step, 1)  # builds the fabric's graphs, which each thread would do for itself
+
+        def quietly(piece: Piece) -> tuple[tuple[Any, ...], list[str]]:
+            with collected_warnings() as warnings:
+                return run(piece), warnings
+
+        found, warnings = zip(*ordered_map(quietly, cuts), strict=True)
+        for message in dict.fromkeys(chain(*warnings)):
             warn(message)
-        seconds = np.sum([found[index][0].max(axis=0) for index in range(len(steps))], axis=0)
-        stage = SolvedPhase(*total.columns(seconds, totals.mean), np.ones(groups), seconds)
-        return stage, max(each[3] for each in found.values())
+        return cuts, zip(*found, strict=True)
+
+    def _run_once(
+        self, step: Step, routed: Routed, totals: Totals, apart: int
+    ) -> tuple[ShapedTraffic, Floats]:
+        """Add a phase that is not kept to the totals. Returns its offer, and each group's seconds a byte."""
+        offer, (scale, amount) = self._shaped(routed, None, False, False).offer, step.sizes()
+        each = scale * seconds_per_byte(routed, offer, amount, apart, self.transport, self._network, False)
+        totals.add(step, each, routed, offer)
+        return offer, each.max(axis=0)
 
     def channel_buffer(self, solution: Solution) -> float:
         """Return a channel's buffer in bytes: the user's, or NCCL's doubled until it limits nothing."""

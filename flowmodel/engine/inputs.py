@@ -42,7 +42,7 @@ RANGES = {
 }
 
 
-def _plain(array: NDArray[Any], dtype: type[np.generic]) -> NDArray[Any]:
+def plain(array: NDArray[Any], dtype: type[np.generic]) -> NDArray[Any]:
     """The one array type that the kernels are compiled for: contiguous, aligned and writable."""
     if array.dtype == dtype and array.flags.carray:
         return array
@@ -86,7 +86,7 @@ def vector(name: str, given: ArrayLike, count: int, each: str, allowed: ValidRan
             f"{name} has {found}, but needs {count}: one for each {each}. "
             "The incidence matrix has a row for each link and a column for each flow."
         )
-    values = _plain(values, np.float64)
+    values = plain(values, np.float64)
     if (bad := _first_outside(values, least, most)) is not None:
         raise InputError(f"{name}[{bad}] is {values[bad]:g}. It must be {wanted}.")
     return values
@@ -113,8 +113,8 @@ def checked_matrix(incidence: Matrix) -> Incidence:
             f"{MAX_ENTRIES:,} rows, columns or entries. Merge flows that advance together into one column."
         )
     matrix = given if getattr(given, "format", "") == "csc" else sparse.csc_array(given.astype(float))
-    first = _plain(matrix.indptr, np.int32)
-    link, share = _plain(matrix.indices[: first[-1]], np.int32), _plain(matrix.data[: first[-1]], np.float64)
+    first = plain(matrix.indptr, np.int32)
+    link, share = plain(matrix.indices[: first[-1]], np.int32), plain(matrix.data[: first[-1]], np.float64)
     if (bad := _first_outside(share, 0.0, _LARGEST)) is not None:
         column = np.searchsorted(first, bad, side="right") - 1
         raise InputError(

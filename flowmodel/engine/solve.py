@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import csc_array
 
 from flowmodel.arrays import Floats, Ints
-from flowmodel.engine.inputs import Matrix, checked_matrix, optional, vector
+from flowmodel.engine.inputs import Matrix, checked_matrix, optional, plain, vector
 from flowmodel.engine.slices import run_until
 from flowmodel.engine.steady import Fullest, steady_rates
 from flowmodel.errors import InputError
@@ -97,7 +98,7 @@ def completion_times(
 
 
 def steady_times(
-    incidence: Matrix,
+    incidence: csc_array,
     capacity: Floats,
     size: Floats,
     weight: Floats,
@@ -107,11 +108,21 @@ def steady_times(
 ) -> Floats | None:
     """Return the `completion_times` of flows that start at zero, or None if that would need events.
 
-    Each `part` of the flows has the links to itself. `steady_rates` tells what `fullest` gets.
+    Each `part` of the flows has the links to itself. `steady_rates` tells what `fullest` gets. The matrix
+    and the capacities are the model's own, and are not checked: that would cost a pass over every link.
     """
-    columns, capacities = _checked(incidence, capacity, size, None, weight, limit)
-    rates = steady_rates(columns, capacities, part, fullest)
-    return None if rates is None else _ends_at(rates, columns, capacities)
+    count, capacity = incidence.shape[1], plain(capacity, np.float64)
+    columns = InputColumns(
+        plain(incidence.indptr, np.int32),
+        plain(incidence.indices, np.int32),
+        plain(incidence.data, np.float64),
+        vector("size", size, count, "flow"),
+        np.zeros(count),
+        vector("weight", weight, count, "flow"),
+        vector("limit", limit, count, "flow"),
+    )
+    rates = steady_rates(columns, capacity, part, fullest)
+    return None if rates is None else _ends_at(rates, columns, capacity)
 
 
 def _checked(

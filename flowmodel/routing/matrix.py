@@ -10,21 +10,19 @@ from flowmodel.arrays import Floats, Ints, taken
 from flowmodel.kernels.assemble import (
     AssembledColumns,
     EntryRuns,
-    add_columns,
     merge_repeats,
     merge_runs,
     sort_into_columns,
 )
 from flowmodel.kernels.dtypes import I64
-from flowmodel.kernels.scratch import per_thread
+from flowmodel.kernels.scratch import borrowed_zeros
 from flowmodel.kernels.threads import ordered_map
 from flowmodel.kernels.traffic import MatrixEntries
 from flowmodel.routing.batches import cuts, within_limit
 from flowmodel.routing.hashing import scramble, sums_by
 from flowmodel.routing.scheme import HashedPaths
 
-_ENTRIES_A_BLOCK = 1 << 20  # at least
-_MAX_BLOCKS = 16  # since each lists its destinations' next hops anew
+_ENTRIES_A_BLOCK = 1 << 23
 
 
 def assemble(parts: list[MatrixEntries], links: int, columns: int) -> sparse.csc_array:
@@ -56,7 +54,7 @@ def hashed_matrices(
     before = np.concatenate([[0], np.cumsum(length)])
     room = before[first] + own.start  # where each column would begin if nothing were merged
     total = within_limit(int(room[-1]))
-    blocks = cuts(np.diff(room), max(_ENTRIES_A_BLOCK, total // _MAX_BLOCKS))
+    blocks = cuts(np.diff(room), _ENTRIES_A_BLOCK)
     start, by_turn = before[:-1] + own.start[1:][column[order]], np.empty_like(order)
     for low, high in blocks:
         flows = slice(first[low], first[high])
@@ -66,7 +64,7 @@ def hashed_matrices(
     most = max(room[high] - room[low] for low, high in blocks)
 
     def draw(key: I64) -> tuple[sparse.csc_array, Floats]:
-        latency, after = np.empty(len(key)), per_thread(lambda: np.zeros(links, np.int32))
+        latency = np.empty(len(key))
         walk, spare = paths.walker(key, slot, latency), list[AssembledColumns]()
 
         def merged(block: tuple[int, int]) -> AssembledColumns:
@@ -77,7 +75,8 @@ def hashed_matrices(
             low, high = block
             out = out._replace(start=np.zeros(high - low + 1, np.int32))
             walk(by_turn[first[low] : first[high]], out.link)
-            merge_runs(own._replace(start=own.start[low:]), runs._replace(first=first[low:]), out, after())
+            with borrowed_zeros(links) as sums:
+                merge_runs(own._replace(start=own.start[low:]), runs._replace(first=first[low:]), out, sums)
             return out
 
         if len(blocks) == 1:
@@ -93,16 +92,6 @@ def hashed_matrices(
         return _trimmed(matrix, matrix.start[-1], links), latency
 
     return draw
-
-
-def added(
-    first: sparse.csc_array, second: sparse.csc_array, factor: Floats | float = 1.0
-) -> sparse.csc_array:
-    """Return the first matrix plus the second, with each column of that times its factor."""
-    links, columns = first.shape
-    matrix, factors = _room(columns, within_limit(first.nnz + second.nnz)), np.full(columns, factor)
-    kept = add_columns(_arrays(first), _arrays(second), factors, matrix, np.zeros(links, np.int32))
-    return _trimmed(matrix, kept, links)
 
 
 def _arrays(matrix: sparse.csc_array) -> AssembledColumns:

@@ -1,13 +1,18 @@
 """Cut a matrix down, by joining columns and by dropping the links that can never hold one back."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
 from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.kernels import pruning
+from flowmodel.kernels.scratch import borrowed_zeros
 from flowmodel.kernels.sharing import INDEX, NONE
+from flowmodel.kernels.threads import ordered_map
+
+_LINKS_AT_ONCE = 2**19
 
 
 def _arrays(matrix: sparse.csc_array | sparse.csr_array) -> pruning.Compressed:
@@ -65,7 +70,8 @@ def joined(matrix: sparse.csc_array, group: Ints, count: int, factor: Floats) ->
     bounds = np.searchsorted(group[order], np.arange(count + 1)).astype(INDEX)
     rows, most = matrix.shape[0], min(matrix.nnz, count * matrix.shape[0]) + 1
     out = pruning.Compressed(np.empty(count + 1, INDEX), np.empty(most, INDEX), np.empty(most))
-    pruning.join_columns(_arrays(matrix), order, bounds, factor, np.zeros(rows), out)
+    with borrowed_zeros(rows) as sums:
+        pruning.join_columns(_arrays(matrix), order, bounds, factor, sums, out)
     return _matrix(out, rows)
 
 
@@ -92,10 +98,11 @@ def column_range(matrix: sparse.csc_array, start: int, end: int) -> sparse.csc_a
 
 def on_rows(matrix: sparse.csc_array, rows: Ints) -> sparse.csc_array:
     """Return those rows of the matrix."""
-    number, most = np.full(matrix.shape[0], NONE, INDEX), matrix.nnz + 1
-    number[rows] = np.arange(len(rows), dtype=INDEX)
+    low, most = int(rows.min(initial=matrix.shape[0])), matrix.nnz + 1
+    number = np.full(int(rows.max(initial=low)) + 1 - low, NONE, INDEX)
+    number[rows - low] = np.arange(len(rows), dtype=INDEX)
     out = pruning.Compressed(np.empty(matrix.shape[1] + 1, INDEX), np.empty(most, INDEX), np.empty(most))
-    pruning.keep_rows(_arrays(matrix), number, out)
+    pruning.keep_rows(_arrays(matrix), low, number, out)
     return _matrix(out, len(rows))
 
 
@@ -108,6 +115,17 @@ def on_binding_links(
     or if another has the same columns, and each of them takes at least as great a share of it.
     """
     links = np.flatnonzero(~(demand <= capacity * pruning.ROUNDING))
+    if len(links) > _LINKS_AT_ONCE:  # most are dropped for one of their neighbours
+        runs = np.array_split(links, len(links) // _LINKS_AT_ONCE + 1)
+        links = np.concatenate(
+            [kept for _, kept in ordered_map(partial(_undominated, matrices, capacity), runs)]
+        )
+    return _undominated(matrices, capacity, links)
+
+
+def _undominated(
+    matrices: Sequence[sparse.csc_array], capacity: Floats, links: Ints
+) -> tuple[sparse.csc_array, Ints]:
     matrix, capacity = side_by_side([on_rows(each, links) for each in matrices]), capacity[links]
     if not capacity.all():
         return matrix, links

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 import flowmodel as fm
-from flowmodel.collectives import CollectiveNetwork, repeats, solver, uneven
+from flowmodel.collectives import CollectiveNetwork, repeats, solver, steps, uneven
 from flowmodel.collectives.method import Method
+from flowmodel.collectives.send_sum import SendSum
 from flowmodel.fabric.paths import joining
 from flowmodel.faults.section import parse_faults
+from flowmodel.simulation import pruning
 from flowmodel.topologies import clos
+from flowmodel.training.evaluators import auto
 from flowmodel.transport import NetworkSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore::flowmodel.FlowmodelWarning")
@@ -129,13 +132,12 @@ def test_a_redraw_solves_only_what_the_seed_changes():
     ],
 )
 def test_summed_phases_take_the_same_time_and_links(algorithm, groups, faults, routing, monkeypatch):
+    monkeypatch.setattr(steps, "TRANSFERS_A_PIECE", 1)
     fabric = clos(nodes=12, nodes_per_leaf=4, rails=True, leaves_per_pod=8, core_oversubscription=2)
 
     def cost():
-        network = network_on(fabric, routing, faults)
-        return network.collective(
-            "all_reduce", groups, 1e9 * np.arange(1, len(groups) + 1), Method(algorithm)
-        )
+        plan = network_on(fabric, routing, faults).plan_collective("all_reduce", groups, Method(algorithm))
+        return plan.apart(1 if faults else 2).cost(1e9 * np.arange(1, len(groups) + 1))
 
     kept = cost()
     monkeypatch.setattr(solver, "MAX_KEPT_TRANSFERS", 0)
@@ -144,3 +146,53 @@ def test_summed_phases_take_the_same_time_and_links(algorithm, groups, faults, r
     np.testing.assert_allclose(summed.seconds, kept.seconds, rtol=1e-9)
     np.testing.assert_allclose(summed.link_bytes(), kept.link_bytes(), rtol=1e-9)
     assert (len(summed.traffic().phases), summed.solved.channel_buffer) == (1, kept.solved.channel_buffer)
+
+
+@pytest.mark.parametrize("routing", ["ecmp", "wcmp", "spray"])
+@pytest.mark.parametrize("transfers", [1, 30])
+def test_summed_sends_keep_their_times_and_give_their_columns_again(routing, transfers, monkeypatch):
+    fabric = clos(nodes=12, nodes_per_leaf=4, rails=True, leaves_per_pod=8, core_oversubscription=2)
+    rng = np.random.default_rng(transfers)
+    src = rng.permutation(96)
+    dst, uneven_repeats = (src + rng.integers(1, 96, 96)) % 96, rng.random(96)
+
+    def cost():
+        return network_on(fabric, routing).plan_sends(src, dst).apart(6).cost(1e8)
+
+    kept = cost()
+    monkeypatch.setattr(solver, "MAX_KEPT_SENDS", 0)
+    monkeypatch.setattr(steps, "TRANSFERS_A_PIECE", transfers)
+    summed = cost()
+    np.testing.assert_allclose(summed.seconds, kept.seconds, rtol=1e-9)
+    by_part = np.arange(96) // 16.0
+    np.testing.assert_allclose(summed.link_bytes(by_part), kept.link_bytes(by_part), rtol=1e-9)
+    assert "matrix" not in vars(summed.solved.solution.stages[0].summed)
+    np.testing.assert_allclose(summed.link_bytes(uneven_repeats), kept.link_bytes(uneven_repeats), rtol=1e-9)
+    assert summed.solved.channel_buffer == kept.solved.channel_buffer
+    (own,), (other,) = summed.traffic().phases, kept.traffic().phases
+    for field in ("matrix", "size", "weight", "limit"):
+        found, expected = (getattr(each, field).T[np.argsort(each.group)] for each in (own, other))
+        np.testing.assert_allclose(*(each.toarray() if each.ndim > 1 else each for each in (found, expected)))
+
+
+@pytest.mark.parametrize(("evaluator", "costly"), [("auto", 0), ("auto", NEVER), ("full", NEVER)])
+def test_summed_sends_give_a_contended_step_the_same_time(evaluator, costly, monkeypatch):
+    job = {"model": "llama3-8b", "seq_len": 1024, "global_batch": 64, "pp": 4, "virtual_stages": 2}
+    scenario = {
+        "version": 1,
+        "node": PODS["node"],
+        "fabric": {"kind": "clos", "core_oversubscription": 4}
+        | {k: v for k, v in PODS.items() if k != "node"},
+        "network": {"routing": "ecmp"},
+        "seed": 1,
+        "job": job | {"evaluator": evaluator, "overlap_dp": True, "order": ["tp", "cp", "dp", "pp"]},
+    }
+    monkeypatch.setattr(auto, "COSTLY_ENTRIES", costly)
+    kept, made = fm.run(scenario).summary, []
+    monkeypatch.setattr(solver, "MAX_KEPT_SENDS", 0)
+    monkeypatch.setattr(steps, "TRANSFERS_A_PIECE", 1)
+    monkeypatch.setattr(pruning, "_LINKS_AT_ONCE", 50)
+    monkeypatch.setattr(solver, "SendSum", lambda *args: made.append(SendSum(*args)) or made[-1])
+    for key, value in fm.run(scenario).summary.items():
+        assert value == (pytest.approx(kept[key], rel=1e-9) if isinstance(value, float) else kept[key])
+    assert made

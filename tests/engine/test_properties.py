@@ -10,7 +10,7 @@ from naive import rational, sharing
 from naive.problems import SHAPES, crowded, fractional, paths, tied
 from scipy import sparse
 
-from flowmodel.engine import Engine, completion_times, max_min_rates, slices, solve
+from flowmodel.engine import Engine, completion_times, max_min_rates, slices, solve, steady
 
 SEEDS = range(int(os.environ.get("FLOWMODEL_TEST_SEEDS", "15")))
 CASES = sorted((Path(__file__).parent / "simgrid").glob("*.json"))
@@ -55,7 +55,25 @@ def test_flows_that_start_together_match_the_naive_twin(shape, even):
         p = p._replace(start=np.zeros(len(p.size)), size=7 * p.weight if even else p.size)
         assert_same_times(completion_times(*p), sharing.completion_times(*p), p.start)
         if even:  # which needs no events
-            assert solve.steady_times(p.matrix, p.capacity, p.size, p.weight, p.limit) is not None
+            assert solve.steady_times(sparse.csc_array(p.matrix), *p[1:3], p.weight, p.limit) is not None
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("headroom", [0.5, 1.0, 1.4])
+def test_rates_from_the_fullest_links_match_the_naive_twin(shape, headroom, monkeypatch):
+    monkeypatch.setattr(steady, "_WORTH_GUESSING", 0)
+    monkeypatch.setattr(steady, "_HEADROOM", headroom)  # a poor guess must cost only time
+    for seed in range(4 * len(SEEDS)):
+        p = shape(np.random.default_rng(seed))
+        own = np.flatnonzero(p.matrix[np.isfinite(p.capacity)].any(axis=0))[: 3 if seed % 2 else None]
+        matrix, weight, limit = p.matrix[:, own], p.weight[own], p.limit[own]
+        fullest = np.zeros(len(p.capacity), int), np.zeros((len(own), 1))
+        ends = solve.steady_times(
+            sparse.csc_array(matrix), p.capacity, 8 * weight, weight, limit, None, fullest
+        )
+        np.testing.assert_allclose(
+            ends, 8 * weight / sharing.rates(matrix, p.capacity, weight, limit), rtol=1e-9
+        )
 
 
 def test_rates_are_exact_beside_weights_twelve_orders_apart():

@@ -5,7 +5,6 @@ import pytest
 from scipy import sparse
 
 from flowmodel.engine.solve import steady_times
-from flowmodel.routing.matrix import added
 from flowmodel.simulation import pruning
 
 LINKS, COLUMNS, GROUPS = 9, 7, 3
@@ -24,15 +23,12 @@ def drawn(rng):
     return dense.astype(float), sparse.csc_array(dense.astype(float))
 
 
-def test_sums_of_matrices_and_of_columns(rng):
-    (dense, matrix), (other, second) = drawn(rng), drawn(rng)
+def test_sums_of_columns(rng):
+    dense, matrix = drawn(rng)
     factor, group = rng.integers(0, 3, COLUMNS).astype(float), rng.integers(0, GROUPS, COLUMNS)
-    for found, expected in (
-        (added(matrix, second, factor), dense + other * factor),
-        (pruning.joined(matrix, group, GROUPS, factor), (dense * factor) @ np.eye(GROUPS)[group]),
-    ):
-        np.testing.assert_array_equal(found.toarray(), expected)
-        assert found.nnz == np.count_nonzero(expected)
+    found, expected = pruning.joined(matrix, group, GROUPS, factor), (dense * factor) @ np.eye(GROUPS)[group]
+    np.testing.assert_array_equal(found.toarray(), expected)
+    assert found.nnz == np.count_nonzero(expected)
 
 
 def test_chosen_rows_and_shared_rows(rng):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from flowmodel.arrays import Floats, Ints
+from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.errors import InputError, warn
 from flowmodel.fabric.arrays import SCALE_OUT, FabricArrays
 from flowmodel.fabric.paths.all_pairs import all_pairs_load
@@ -28,7 +28,7 @@ from flowmodel.routing.together import has_cycles
 from flowmodel.spec import Count, Index, Spec, parse
 
 MAX_FLOWS_PER_PAIR = 1024
-Leg = Literal["whole", "core", "ends"]
+Leg = Literal["whole", "ends"] | sparse.csc_array
 
 
 class _Choices(Spec):
@@ -36,9 +36,10 @@ class _Choices(Spec):
     flows_per_pair: Count
 
 
-def _link_latency(fabric: FabricArrays, usual: Floats, any_timed: bool, links: Ints) -> Floats:
-    latency = usual.take(fabric.network.take(links))
-    return np.where(fabric.timed.take(links), fabric.latency.take(links), latency) if any_timed else latency
+def _link_latency(usual: Floats, network: Ints, own: tuple[Bools, Floats] | None, links: Ints) -> Floats:
+    """It takes arrays, since a fabric keeps it, and would otherwise outlive its last user."""
+    latency = usual.take(network.take(links))
+    return latency if own is None else np.where(own[0].take(links), own[1].take(links), latency)
 
 
 class Router:
@@ -64,7 +65,8 @@ class Router:
                 "For an even spread, use spraying.",
                 "network.flows_per_pair",
             )
-        per_link = partial(_link_latency, fabric, np.asarray(latency, float), bool(fabric.timed.any()))
+        own = (fabric.timed, fabric.latency) if fabric.timed.any() else None
+        per_link = partial(_link_latency, np.asarray(latency, float), fabric.network, own)
         self.scheme = fabric.geometry.schemes.get(routing) or SCHEMES.get(routing, "network.routing")
         if fabric.scheduled and not self.scheme.scatters:
             warn(f"Routing {routing} has no effect on a scheduled fabric, which always sprays cells.")
@@ -121,12 +123,14 @@ class Router:
         `connections`, and each of those over `flows_per_pair` that hash apart. Given each column's `traits`,
         such as its weight and size, columns that are alike in every way may be joined to save memory.
 
-        The `leg` may be only the scale-out network's `core`, or the `ends` that lead to and from that. For
-        the core alone, the transfers must go from their GPU's one NIC to the other's.
+        The `leg` may be only the `ends` that lead to and from the scale-out network's core. If it is a
+        matrix, only the core is routed, and added to that. The transfers must then go from their GPU's one
+        NIC to the other's.
         """
         fabric, flat = self.fabric, flatten(transfers, self.fabric.gpus)
         segments = self._segments.spread_over(connections)
-        begun = segments.begin_at_gates(flat) if leg == "core" else segments.begin(flat, pxn)
+        fixed, only_ends = (None, leg == "ends") if isinstance(leg, str) else (leg, False)
+        begun = segments.begin(flat, pxn) if fixed is None else segments.begin_at_gates(flat)
         count, leader = _column_count(flat.flows, columns), None
         if traits is not None and is_too_wide(fabric, begun):
             begun, leader = joined_columns(fabric, begun, flat.flows.column, traits)
@@ -134,20 +138,23 @@ class Router:
         if lean:
             own = np.where(fabric.network == SCALE_OUT, np.arange(len(fabric.tail)), -1 - fabric.network)
             entries = [without_twins(entries, marks(own, fabric.capacity), count)]
-        hashed, crosses = begun.policy.scheme.hashed, len(begun.lane) > 0 and leg != "ends"
+        hashed, crosses = begun.policy.scheme.hashed, len(begun.lane) > 0 and not only_ends
         if crosses and hashed is None:
+            if fixed is not None:
+                column = np.repeat(np.arange(count, dtype=np.int32), np.diff(fixed.indptr))
+                entries = [MatrixEntries(fixed.indices.astype(np.int32, copy=False), column, fixed.data)]
             begun = begun._replace(fixed=begun.fixed._replace(entries=entries))
             return lambda router: self._routes(router._segments.finish(begun), count)._replace(leader=leader)
-        fixed = assemble(entries, len(fabric.tail), count)
+        matrix = assemble(entries, len(fabric.tail), count) if fixed is None else fixed
         begun = begun._replace(fixed=begun.fixed._replace(entries=[]))
         if hashed is None or not crosses:
-            return lambda _: Routes(fixed, begun.fixed.latency, network, seeded=False)
+            return lambda _: Routes(matrix, begun.fixed.latency, network, seeded=False)
         paths = hashed(*fabric.subnet(SCALE_OUT).in_core(begun.parts, begun.policy))
-        draw = hashed_matrices(fixed, begun.parts.column, paths)
+        draw = hashed_matrices(matrix, begun.parts.column, paths)
 
         def routes(router: Router) -> Routes:
-            matrix, latency = draw(router._segments.keys_of(begun))
-            return Routes(matrix, begun.total_latency(latency), network)
+            drawn, latency = draw(router._segments.keys_of(begun))
+            return Routes(drawn, begun.total_latency(latency), network)
 
         return routes
 

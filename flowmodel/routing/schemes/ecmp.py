@@ -11,7 +11,7 @@ import numpy as np
 from flowmodel.arrays import Floats
 from flowmodel.errors import InputError
 from flowmodel.kernels.dtypes import I32, I64
-from flowmodel.kernels.ecmp import HOP, HashedFlows, QueuePairs, Tally, hash_exchange, hash_flows
+from flowmodel.kernels.ecmp import HashedFlows, Tally, hash_exchange, hash_flows, new_table
 from flowmodel.kernels.nexthop import NextHops, new_search
 from flowmodel.kernels.scratch import per_thread
 from flowmodel.kernels.threads import ordered_map, stop_if_abandoned
@@ -24,12 +24,6 @@ from flowmodel.routing.schemes.weighted import steering_for
 MAX_HASHED_PAIRS = 2**38  # of one all-to-all, times their connections
 
 
-def _queue_pairs(pairs: int, vertices: int) -> QueuePairs:
-    sole = np.empty(vertices, HOP)
-    sole["arc"] = -1
-    return QueuePairs(np.empty(pairs, np.int32), np.empty(pairs), sole)
-
-
 def _hashed(weighted: bool, context: Context, flows: VertexFlows) -> HashedPaths:
     graph, pairs, (src, dst) = context.graph, context.flows_per_pair, flows[:2]
     length = hops_of(graph, src, dst) * np.int64(pairs)
@@ -38,11 +32,11 @@ def _hashed(weighted: bool, context: Context, flows: VertexFlows) -> HashedPaths
     def walker(key: I64, slot: I64, latency: Floats) -> Callable[[I64, I32], None]:
         keyed, search = HashedFlows(src, dst, key, slot), per_thread(partial(new_search, graph))
         steering = steering_for(graph) if weighted else lambda: None
-        walkers = per_thread(partial(_queue_pairs, pairs, len(graph.slot)))
+        table = per_thread(partial(new_table, graph, pairs))
 
         def task(link: I32, chosen: I64) -> None:
             stop_if_abandoned()
-            hash_flows(graph, search(), steering(), keyed, chosen, walkers(), latency, link)
+            hash_flows(graph, search(), steering(), keyed, chosen, table(), latency, link)
 
         def walk(order: I64, link: I32) -> None:
             for _ in ordered_map(partial(task, link), in_tasks(order, pairs)):

@@ -53,7 +53,9 @@ class _ReducedColumns:
     def __init__(self, links: SharedLinks, uses: Sequence[Use]) -> None:
         stages, sums = links.stages, dict[tuple[int, bytes], sparse.csc_array]()
         kinds = [
-            [_in_lockstep(each, stages, sums) if joins else each for each in links.phases[kind]]
+            [_in_lockstep(each, stages, sums) for each in links.phases[kind]]
+            if joins
+            else links.columns(kind)
             for kind, joins in uses
         ]
         blocks: dict[BlockKey, list[BytePhase]] = {}
@@ -191,6 +193,8 @@ def _in_lockstep(phase: BytePhase, stages: int, sums: dict[tuple[int, bytes], sp
     `sums` keeps the matrices that have been made.
     """
     (size, least_s), stage = np.zeros((2, stages)), phase.stage
+    if np.array_equal(stage, np.arange(stages)) and phase.size.all():
+        return phase
     np.maximum.at(size, stage, phase.size)
     np.maximum.at(least_s, stage, phase.size / phase.limit)
     share = phase.size / np.maximum(size[stage], 1e-300)

@@ -127,8 +127,8 @@ class Rivalry:
     def _uses_scale_up(self, kind: Kind) -> bool:
         def find() -> bool:
             scale_up = (self.network.fabric.network == SCALE_UP).astype(float)
-            phases = kind.solved.solution.stages
-            return any(column_max(phase.offer.matrix, scale_up, 1.0).any() for phase in phases)
+            phases = self.links.phases[self.links.kinds.index(kind)]
+            return any(column_max(phase.matrix, scale_up, 1.0).any() for phase in phases)
 
         return kind.solved.kept("uses scale-up", find)
 

@@ -65,14 +65,19 @@ class SharedLinks:
     """Which kinds of exchange can meet, from their streams, stages and links alone.
 
     The exchanges of one stream and stage follow one another, as do those of a stage's `blocking` streams. Any
-    others that share a link are taken to meet.
+    others that share a link are taken to meet. In `phases`, a stage's sends may be one column, which changes
+    nothing that is found here.
     """
 
     def __init__(self, kinds: Sequence[Kind], stages: int, blocking: Bools, capacity: Floats) -> None:
         self.kinds, self.stages, self.capacity, self._blocking = kinds, stages, capacity, blocking
-        self.phases = [_byte_phases(kind) for kind in kinds]
+        self.phases = [_byte_phases(kind, summed=True) for kind in kinds]
         self.blocks = {phase.block: phase for phases in self.phases for phase in phases}
         self.entries = sum(int(block.matrix.nnz) for block in self.blocks.values())
+
+    def columns(self, kind: int) -> list[BytePhase]:
+        """Return a kind's phases with every column apart."""
+        return _byte_phases(self.kinds[kind], summed=False)
 
     @cached_property
     def footprints(self) -> Footprints:
@@ -90,7 +95,7 @@ class SharedLinks:
     @cached_property
     def entries_a_stage(self) -> Floats:
         """Of each kind's matrices."""
-        entries = [sum(phase.matrix.nnz for phase in phases) for phases in self.phases]
+        entries = [sum(phase.entries for phase in kind.solved.solution.stages) for kind in self.kinds]
         return np.divide(entries, [kind.stages for kind in self.kinds])
 
     @cached_property
@@ -138,31 +143,42 @@ class SharedLinks:
         staged = [(block.matrix, block.stage) for block in self.blocks.values() if self.stages > 1]
         several, found = used_by_several(staged, len(self.capacity)), dict[BlockKey, Floats]()
         demands: dict[int, Floats] = {}  # by stream: the most weight that it has on each link at one time
-        total, scratch = np.empty((2, len(self.capacity)))
         for block in self.blocks.values():
             demand = block.matrix @ block.weight
-            if (other := demands.get(block.stream)) is not None:
-                less = np.minimum(demand, other, out=scratch)
-                np.maximum(demand, other, out=demand)
-                demand += np.multiply(less, several, out=less)
-            demands[block.stream] = demand
+            if (most := demands.setdefault(block.stream, demand)) is not demand:
+                np.add(most, demand, out=demand, where=several)
+                np.maximum(most, demand, out=most)
+            del demand
+        total = np.empty(len(self.capacity))
         for stream in {stream for stream, _ in wanted}:
             np.copyto(total, demands[stream])
             for rival, demand in demands.items():
                 if rival != stream:
                     in_turn = self._blocking[stream] and self._blocking[rival]
-                    total += np.multiply(demand, several, out=scratch) if in_turn else demand
+                    np.add(total, demand, out=total, where=several if in_turn else True)
             with np.errstate(divide="ignore", invalid="ignore"):
                 total /= self.capacity
             found |= {key: column_max(self.blocks[key].matrix, total) for key in wanted if key[0] == stream}
         return found
 
 
-def _byte_phases(kind: Kind) -> list[BytePhase]:
+def _byte_phases(kind: Kind, summed: bool) -> list[BytePhase]:
+    """With `summed`, sends that are kept as each stage's sum stay so, if a stage's are all alike."""
     stream, stages, solved = kind
-    return [
-        BytePhase(
-            stream, offer.matrix, routed.group * stages // len(solved.chosen), size, offer.weight, limit
-        )
-        for (routed, offer, *_), (size, limit) in zip(solved.solution.stages, solved.columns, strict=True)
-    ]
+    found = []
+    for phase, (size, limit) in zip(solved.solution.stages, solved.columns, strict=True):
+        kept = phase.summed
+        if summed and kept and kept.sums.shape[1] == stages:
+            sizes, weights, least = (
+                kept.by_part(size),
+                kept.by_part(phase.offer.weight),
+                np.full(stages, np.inf),
+            )
+            if sizes is not None and weights is not None:
+                np.minimum.at(least, kept.part, limit)
+                found.append(BytePhase(stream, kept.sums, np.arange(stages), sizes, weights, least))
+                continue
+        routed, offer, *_ = phase.whole()
+        stage = routed.group * stages // len(solved.chosen)
+        found.append(BytePhase(stream, offer.matrix, stage, size, offer.weight, limit))
+    return found
