@@ -90,7 +90,7 @@ def _new_link(s: EngineState, capacity: float) -> None:
     link, room, pool = s.links[counters.links], s.rooms[counters.links], s.pools[counters.links]
     link.capacity = link.spare = capacity
     link.level = link.key = np.inf
-    link.held_demand, link.closed, room.latest = 0.0, NONE, NONE
+    link.held_demand, link.closed, room.latest, room.tried = 0.0, NONE, NONE, NONE
     link.held = link.booked = link.first = link.count = link.pooled = 0
     room.slots = room.wanted = pool.wait = pool.failures = 0
     s.queue_place[counters.links] = NONE
@@ -132,7 +132,7 @@ def add_flows(s: EngineState, c: InputColumns, chosen: Indices, capacity: F64, s
         _add_entries(s, c, j, capacity, seen)
         flow.last = counters.entries
         flow.level, flow.ceiling, flow.bottleneck = 0.0, 0.0, NONE
-        flow.phase, flow.changed = WAITING, False
+        flow.phase, flow.changed, flow.stays = WAITING, False, False
         terms.weight, terms.limit, terms.start, terms.finish = c.weight[j], c.limit[j], c.start[j], np.inf
         terms.batch, terms.unfinished = f, 1
         progress.pace, progress.since = 0.0, terms.start

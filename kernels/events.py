@@ -9,8 +9,9 @@ import numpy as np
 from flowmodel.kernels.heap import remove, sift_down, sift_up
 from flowmodel.kernels.jit import kernel, subroutine
 from flowmodel.kernels.maxmin import attach, begin_repair, detach, repair
+from flowmodel.kernels.members import leave
 from flowmodel.kernels.pools import gather, pooled_due
-from flowmodel.kernels.sharing import ACTIVE, ENDED, NONE, POOLED, WAITING, EngineState, Indices
+from flowmodel.kernels.sharing import ACTIVE, ENDED, NONE, PARKED, POOLED, WAITING, EngineState, Indices
 
 SIMULTANEOUS = 2.0**-42  # a flow this near its end, as a share of both its age and its size, ends now
 
@@ -93,7 +94,7 @@ def _take_event(s: EngineState, f: int) -> None:
         finished = progress.left == 0.0 or (flow.ceiling == np.inf and progress.left < np.inf)
     if finished:
         detach(s, f)
-        flow.phase = ENDED
+        flow.phase = PARKED if flow.stays else ENDED
         progress.left, s.terms[f].finish = 0.0, counters.now
         s.done[counters.done] = f
         counters.done += 1
@@ -159,5 +160,6 @@ def withdraw(s: EngineState, flows: Indices, for_good: bool) -> None:
             _catch_up(s, f)
             flow.phase, s.progress[f].pace = WAITING, 0.0
             _schedule(s, f, s.counters[0].now)
-        if for_good and flow.phase == WAITING:
-            flow.phase = ENDED
+        if for_good:
+            leave(s, f)
+            flow.phase, flow.stays = ENDED, False

@@ -2,276 +2,40 @@
 
 `schedule.py` defines what the tasks mean. A stage's program is a list of items, each a run of tasks. A stream
 keeps no queue: it counts its exchanges, and finds the next by reading on through its stage's program.
+Whatever happens next is put on a timer for the present moment, so one turn of the loop logs little.
 
-An exchange is a timer, or columns that are parked in the engine and start again each time, or is left to
-Python. Whatever happens next is put on a timer for the present moment, so one turn of the loop logs little.
-
-Parked columns that meet no others are *lone*: only a timer, set to their time alone. If a rival comes, the
-engine's clock is wound back and they start after all, when they should have. That disturbs no other flow,
-since none has been on their links. Likewise a pass that has run from rest to rest on timers alone is
-*replayed* as one timer.
+A pass that has run from rest to rest on timers alone is *replayed* as one timer.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
-from flowmodel.kernels.dtypes import F64
-from flowmodel.kernels.events import run_events
-from flowmodel.kernels.heap import remove, sift_down, sift_up
+from flowmodel.kernels.events import SIMULTANEOUS, run_events
+from flowmodel.kernels.heap import remove
 from flowmodel.kernels.jit import kernel, subroutine
-from flowmodel.kernels.reference import by_reference
+from flowmodel.kernels.lanes import call_in, collect, end_exchange, enter_engine, launch
+from flowmodel.kernels.programs import (
+    AT_BARRIER,
+    COMPUTING,
+    IDLE,
+    JOB,
+    OWN,
+    RECEIVING,
+    REPLAYING,
+    RUNNING,
+    SPAN,
+    STEP,
+    TIMERS,
+    Programs,
+    log,
+    set_timer,
+    wake,
+)
 from flowmodel.kernels.schedule import BUBBLE, COMPUTE, PARTS, PP, SLOWDOWN, START, STREAMS
-from flowmodel.kernels.sharing import NONE, PARKED, WAITING, EngineState, Indices, Records, record
+from flowmodel.kernels.sharing import NONE, EngineState, Indices
 
-IDLE, RECEIVING, RUNNING, COMPUTING, AT_BARRIER, REPLAYING = range(6)  # what a stage is doing
-SEND, STEP, SPAN = range(3)  # the kinds of entry in the log
-OWN, JOB, TIMERS = STREAMS, STREAMS + 1, STREAMS + 2  # a stage has a timer for each stream, and two more
-HOSTED = -1.0  # in place of a delay: Python sends the transfer, and says when it has ended
 MAX_SKIPPED = 2.0**20  # steps at a time
+CLEARLY = 1 + 2 * SIMULTANEOUS  # an event later by this factor is not at the same moment
 REACHED, CALLS_BACK, PAUSED = range(3)  # why `execute` returns
-
-TASK = record(seconds="f8", op="i4", lane="i4", operand="i4")
-ITEM = record(
-    first="i8",  # its tasks are code[first:last]
-    last="i8",
-    needs="i4",  # the item whose send it awaits, or NONE
-    receiver="i4",  # the stage that awaits its send, or NONE
-    barrier="i4",  # the part on which the wait for all other stages is booked afterwards, or NONE
-    replay="i4",  # its stage's record of such a pass, or NONE
-    sent="f8",  # when its send began, once that has ended and until it is taken; else negative
-    flight="f8",  # for which its send is still on its way after it has ended,
-    arrives="f8",  # and so when it can be taken
-)
-STAGE = record(
-    pace="f8",
-    since="f8",  # when its time was last booked
-    began="f8",  # when the present compute task began,
-    due="f8",  # when it will end,
-    speed="f8",  # its progress in a second,
-    lost="f8",  # and the share of the stage's speed that streams take
-    rested="f8",  # when its present item began, if that may yet be replayed; else negative
-    place="i8",  # in `code`
-    current="i4",  # item
-    first="i4",  # its items are first..last-1
-    last="i4",
-    sendings="i4",  # its first, for exchange 0
-    job="i4",
-    state="i4",
-)
-LANE = record(
-    slowdown="f8",
-    began="f8",  # this and the rest are of the exchange under way
-    since="f8",  # when its present phase began
-    place="i8",
-    current="i4",  # item
-    queued="i4",  # exchanges, with that one
-    phase="i4",
-    running="i4",  # columns
-    footprint="i4",  # of its present phase, or NONE
-    lone="?",
-)
-SENDING = record(
-    delay="f8",  # after its phases, first..last-1
-    added="f8",  # the seconds of all its runs that were not replayed,
-    runs="i8",  # and their number
-    first="i4",
-    last="i4",
-)
-PHASE = record(
-    seconds="f8",  # alone
-    starts="i8",  # so far, but for those of skipped steps
-    first="i4",  # its flows in the engine are first..last-1
-    last="i4",
-    footprint="i4",
-)
-FOOTPRINT = record(lane="i4", first="i4", last="i4")  # links of one lane, which rivals[first:last] share
-REPLAY = record(seconds="f8", pace="f8")  # no pace until it is known
-JOBS = record(
-    steps="f8",  # that are left until it calls back; may be inf
-    began="f8",  # its present step
-    skipped="i8",  # steps
-    turns="i8",  # the clock's turns if nothing but its own tasks has happened since then, from rest
-    first="i4",  # its stages are first..last-1
-    last="i4",
-    running="i4",
-    at_barrier="i4",
-    stepping="?",
-    traced="?",
-)
-# For STEP, `place` steps of equal length lie between the start and the end.
-LOG = record(start="f8", end="f8", place="i8", kind="i4", stage="i4", current="i4")
-CLOCK = record(
-    now="f8",
-    **dict.fromkeys(("turns", "timers", "logged", "sending", "lone", "entering"), "i8"),
-    rewinds="?",  # whether a lane that is entering the engine began its phase before now
-    crowded="?",  # whether the engine has other flows than the programs', so that none may be lone
-    calls_back="?",
-)
-
-
-@by_reference
-class Programs(NamedTuple):
-    """The programs of any number of jobs, and how far each stage has got."""
-
-    clock: Records
-    jobs: Records
-    stages: Records
-    lanes: Records  # STREAMS for each stage
-    items: Records
-    code: Records
-    sendings: Records  # for each stage, one for each exchange
-    phases: Records
-    footprints: Records
-    rivals: Indices  # footprints
-    replays: Records
-    spent: F64  # (stages, parts), in the present step
-    replay_spent: F64  # (replays, parts)
-    entering: Indices  # lanes whose phases are yet to start in the engine
-    owner: Indices  # for each of the engine's first flows, its lane or NONE
-    timers: Records  # a heap
-    timer_place: Indices
-    log: Records
-
-
-@subroutine
-def _set_timer(p: Programs, number: int, time: float) -> None:
-    clock, at = p.clock[0], int(p.timer_place[number])
-    if at != NONE and time > p.timers[at].key:
-        sift_down(p.timers, p.timer_place, clock.timers, at, time, number)
-        return
-    if at == NONE:
-        at = clock.timers
-        clock.timers += 1
-    sift_up(p.timers, p.timer_place, at, time, number)
-
-
-@subroutine(inline=True)
-def _wake(p: Programs, stage: int) -> None:
-    _set_timer(p, stage * TIMERS + OWN, p.clock[0].now)
-
-
-@subroutine(inline=True)
-def _log(p: Programs, kind: int, stage: int, item: int, place: int, start: float) -> None:
-    clock = p.clock[0]
-    entry = p.log[clock.logged]
-    entry.kind, entry.stage, entry.current, entry.place = kind, stage, item, place
-    entry.start, entry.end = start, clock.now
-    clock.logged += 1
-
-
-@subroutine(inline=True)
-def _timer_of(lane: int) -> int:
-    return lane // STREAMS * TIMERS + lane % STREAMS
-
-
-@subroutine
-def _call_in(p: Programs, number: int) -> bool:
-    """Have a lane's phase in the engine. Returns False if it is lone and ends now anyway."""
-    lane, clock = p.lanes[number], p.clock[0]
-    if lane.lone:
-        at = p.timer_place[_timer_of(number)]
-        if p.timers[at].key <= clock.now and not clock.crowded:
-            return False
-        remove(p.timers, p.timer_place, clock.timers, at)
-        lane.lone, p.entering[clock.entering] = False, number
-        clock.timers -= 1
-        clock.lone -= 1
-        clock.entering += 1
-        clock.rewinds |= lane.since < clock.now
-    return True
-
-
-@subroutine
-def _next_phase(p: Programs, number: int) -> None:
-    """Start a lane's next phase or, after the last, its delay."""
-    lane, stage, clock = p.lanes[number], p.stages[number // STREAMS], p.clock[0]
-    sending = p.sendings[stage.sendings + p.code[lane.place].operand]
-    if lane.phase == sending.last:
-        lane.footprint = NONE
-        _set_timer(p, _timer_of(number), clock.now + sending.delay)
-        return
-    phase = p.phases[lane.phase]
-    lane.phase += 1
-    phase.starts += 1
-    lane.footprint, lane.since, met = phase.footprint, clock.now, clock.crowded or phase.seconds == np.inf
-    for at in range(p.footprints[phase.footprint].first, p.footprints[phase.footprint].last):
-        rival = p.footprints[p.rivals[at]].lane
-        if p.lanes[rival].footprint == p.rivals[at]:
-            met |= _call_in(p, rival)
-            clock.turns += p.stages[rival // STREAMS].job != stage.job
-    if met:
-        p.entering[clock.entering] = number
-        clock.entering += 1
-    else:
-        lane.lone = True
-        clock.lone += 1
-        _set_timer(p, _timer_of(number), clock.now + phase.seconds)
-
-
-@subroutine(inline=True)
-def _enter_engine(p: Programs, s: EngineState) -> None:
-    clock, counters = p.clock[0], s.counters[0]
-    for at in range(clock.entering):
-        lane = p.lanes[p.entering[at]]
-        first, last = p.phases[lane.phase - 1].first, p.phases[lane.phase - 1].last
-        lane.running = s.terms[first].unfinished = last - first
-        for f in range(first, last):
-            flow, progress, terms = s.flows[f], s.progress[f], s.terms[f]
-            flow.phase, flow.follows = WAITING, f > first
-            progress.pace, progress.since, progress.left = 0.0, lane.since, progress.total
-            terms.start, terms.batch = lane.since, first
-        sift_up(s.agenda, s.agenda_place, counters.agenda, lane.since, first)
-        counters.agenda += 1
-        counters.now = min(counters.now, lane.since)
-    clock.sending += clock.entering
-    clock.entering, clock.rewinds = 0, False
-
-
-@subroutine
-def _launch(p: Programs, index: int, stream: int) -> None:
-    number, stage, clock = index * STREAMS + stream, p.stages[index], p.clock[0]
-    lane = p.lanes[number]
-    task, lane.began = p.code[lane.place], clock.now
-    if task.operand < 0:
-        _set_timer(p, index * TIMERS + stream, clock.now + task.seconds)
-        return
-    sending = p.sendings[stage.sendings + task.operand]
-    if sending.delay == HOSTED or sending.first < sending.last:
-        stage.rested = -1.0
-    if sending.delay == HOSTED:
-        _log(p, SEND, index, lane.current, lane.place, clock.now)
-        clock.calls_back = True
-    else:
-        lane.phase = sending.first
-        _next_phase(p, number)
-
-
-@subroutine(inline=True)
-def _end_exchange(p: Programs, index: int, stream: int) -> None:
-    lane, stage = p.lanes[index * STREAMS + stream], p.stages[index]
-    item = p.items[lane.current]
-    if p.code[lane.place].operand >= 0:
-        sending = p.sendings[stage.sendings + p.code[lane.place].operand]
-        sending.added += p.clock[0].now - lane.began
-        sending.runs += 1
-        if p.jobs[stage.job].traced:
-            _log(p, SPAN, index, lane.current, lane.place, lane.began)
-    if item.receiver != NONE:
-        item.sent, item.arrives = lane.began, p.clock[0].now + item.flight
-        if p.stages[item.receiver].state == RECEIVING:
-            _wake(p, item.receiver)
-    lane.queued -= 1
-    if stage.state == RUNNING or (stage.state == COMPUTING and lane.slowdown > 0.0 and not lane.queued):
-        _wake(p, index)
-    while lane.queued:
-        lane.place += 1
-        while lane.place >= p.items[lane.current].last:
-            lane.current = lane.current + 1 if lane.current + 1 < stage.last else stage.first
-            lane.place = p.items[lane.current].first
-        if p.code[lane.place].op == START and p.code[lane.place].lane == stream:
-            _launch(p, index, stream)
-            return
 
 
 @subroutine(inline=True)
@@ -282,7 +46,20 @@ def _compute(p: Programs, index: int, seconds: float) -> None:
             lost = max(lost, p.lanes[lane].slowdown)
     stage.state, stage.lost, stage.speed = COMPUTING, lost, (1.0 - lost) / stage.pace
     stage.due = p.clock[0].now + seconds * stage.pace / (1.0 - lost)
-    _set_timer(p, index * TIMERS + OWN, stage.due)
+    set_timer(p, index * TIMERS + OWN, stage.due)
+
+
+@subroutine(inline=True)
+def _joined_seconds(p: Programs, index: int) -> float:
+    """Take a stage on to the last of the compute tasks that can run as one, and return their seconds."""
+    stage = p.stages[index]
+    task, last = p.code[stage.place], 0 if p.jobs[stage.job].traced else p.items[stage.current].last
+    seconds: float = task.seconds
+    for place in range(stage.place + 1, last):
+        if p.code[place].op != COMPUTE or p.code[place].lane != task.lane:
+            break
+        stage.place, seconds = place, seconds + p.code[place].seconds
+    return seconds
 
 
 @subroutine(inline=True)
@@ -298,12 +75,12 @@ def _enter(p: Programs, index: int, item: int) -> None:
     stage = p.stages[index]
     if item < stage.last:
         stage.state, stage.current, stage.place = RECEIVING, item, p.items[item].first
-        _wake(p, index)
+        wake(p, index)
         return
     stage.state, job = IDLE, p.jobs[stage.job]
     job.running -= 1
     if not job.running:
-        _set_timer(p, job.first * TIMERS + JOB, p.clock[0].now)
+        set_timer(p, job.first * TIMERS + JOB, p.clock[0].now)
 
 
 @subroutine
@@ -373,14 +150,14 @@ def _resume(p: Programs, index: int, until: float) -> None:
             _compute(p, index, (stage.due - now) * stage.speed)
             return
         if p.jobs[stage.job].traced:
-            _log(p, SPAN, index, stage.current, stage.place, stage.began)
+            log(p, SPAN, index, stage.current, stage.place, stage.began)
         stage.place += 1
     elif stage.state == RECEIVING and item.needs != NONE:
         source = p.items[item.needs]
         if source.sent < 0.0:
             return
         if now < source.arrives:
-            _set_timer(p, index * TIMERS + OWN, source.arrives)
+            set_timer(p, index * TIMERS + OWN, source.arrives)
             return
         _book(p, index, BUBBLE, max(source.sent, stage.since))
         _book(p, index, PP, now)
@@ -388,14 +165,14 @@ def _resume(p: Programs, index: int, until: float) -> None:
     if (stage.state == RECEIVING and _replay(p, index, until)) or (
         stage.state == REPLAYING and now < stage.due
     ):
-        _set_timer(p, index * TIMERS + OWN, stage.due)
+        set_timer(p, index * TIMERS + OWN, stage.due)
         return
     stage.state = RUNNING
     while stage.place < item.last:
         task = p.code[stage.place]
         if task.op == COMPUTE:
             stage.began = now
-            _compute(p, index, task.seconds)
+            _compute(p, index, _joined_seconds(p, index))
             return
         lane = p.lanes[index * STREAMS + task.lane]
         if task.lane == PP:
@@ -404,7 +181,7 @@ def _resume(p: Programs, index: int, until: float) -> None:
             lane.queued += 1
             if lane.queued == 1:
                 lane.current, lane.place = stage.current, stage.place
-                _launch(p, index, task.lane)
+                launch(p, index, task.lane)
         elif lane.queued > task.operand:
             return
         else:
@@ -435,7 +212,7 @@ def _skip_repeats(p: Programs, s: EngineState, number: int, until: float) -> Non
         job.steps -= count
         job.skipped += count
         clock.now = s.counters[0].now = began + count * period
-        _log(p, STEP, job.first, NONE, count, began)
+        log(p, STEP, job.first, NONE, count, began)
 
 
 @subroutine(inline=True)
@@ -443,7 +220,7 @@ def _turn_step(p: Programs, s: EngineState, number: int, until: float) -> None:
     """End a job's step, if one is under way, and begin the next, if any is left."""
     job, clock = p.jobs[number], p.clock[0]
     if job.stepping:
-        _log(p, STEP, job.first, NONE, 1, job.began)
+        log(p, STEP, job.first, NONE, 1, job.began)
         job.steps -= 1
         if job.steps < 1:
             job.stepping, clock.calls_back = False, True
@@ -458,26 +235,6 @@ def _turn_step(p: Programs, s: EngineState, number: int, until: float) -> None:
         _enter(p, index, p.stages[index].first)
 
 
-@subroutine(inline=True)
-def _collect(p: Programs, s: EngineState) -> None:
-    """Park the programs' flows that have finished. Any others stay in the engine's list, for Python."""
-    counters, clock, others = s.counters[0], p.clock[0], 0
-    for at in range(counters.done):
-        f = s.done[at]
-        if f >= len(p.owner) or p.owner[f] == NONE:
-            s.done[others] = f
-            others += 1
-            continue
-        s.flows[f].phase, lane = PARKED, p.lanes[p.owner[f]]
-        lane.running -= 1
-        if not lane.running:
-            clock.sending -= 1
-            counters.batches -= 1
-            _next_phase(p, p.owner[f])
-    counters.done = others
-    clock.calls_back |= counters.batches > 0
-
-
 @kernel
 def execute(p: Programs, s: EngineState, woken: Indices, until: float, work: int) -> int:
     """Set the `woken` timers for now, and run until a time, or until Python has something to do.
@@ -489,19 +246,20 @@ def execute(p: Programs, s: EngineState, woken: Indices, until: float, work: int
     clock.logged, last_work = 0, counters.work + work
     clock.turns += 1
     for at in range(len(woken)):
-        _set_timer(p, woken[at], clock.now)
+        set_timer(p, woken[at], clock.now)
     for number in range(len(p.lanes) if clock.crowded and clock.lone else 0):
-        _call_in(p, number)
+        call_in(p, number)
     while not clock.calls_back or clock.entering or counters.now < clock.now:
-        if counters.work >= last_work or clock.logged + TIMERS > len(p.log):
+        if counters.work >= last_work or clock.logged + 2 * TIMERS > len(p.log):
             return PAUSED
         if clock.entering and not clock.rewinds:
-            _enter_engine(p, s)
+            enter_engine(p, s)
             continue
         due = p.timers[0].key if clock.timers else np.inf
         stop = clock.now if clock.calls_back or clock.rewinds else min(due, until)
         # A flow that has just started joins the agenda only when its change has been applied.
-        if not (counters.agenda or counters.changed or clock.rewinds) and stop < np.inf:
+        pending = counters.changed or counters.urgent or counters.queued or clock.rewinds
+        if not pending and stop * CLEARLY < (s.agenda[0].key if counters.agenda else np.inf):
             clock.now = counters.now = stop
         elif stop > counters.now or clock.rewinds:
             rewinds = clock.rewinds  # and so all that is pending must first be done at its own time
@@ -510,9 +268,9 @@ def execute(p: Programs, s: EngineState, woken: Indices, until: float, work: int
             if not whole:
                 return PAUSED
             ended = counters.batches
-            _collect(p, s)
+            collect(p, s)
             if rewinds:
-                _enter_engine(p, s)
+                enter_engine(p, s)
             if ended or rewinds:
                 continue
         if clock.calls_back:
@@ -525,25 +283,8 @@ def execute(p: Programs, s: EngineState, woken: Indices, until: float, work: int
         clock.timers -= 1
         clock.turns += 1
         p.jobs[p.stages[stage].job].turns += 1
-        if which == OWN:
-            _resume(p, stage, until)
-        elif which == JOB:
+        if which == JOB:
             _turn_step(p, s, p.stages[stage].job, until)
-        elif p.lanes[stage * STREAMS + which].lone:
-            p.lanes[stage * STREAMS + which].lone = False
-            clock.lone -= 1
-            _next_phase(p, stage * STREAMS + which)
-        else:
-            _end_exchange(p, stage, which)
+        elif which == OWN or end_exchange(p, stage, which):
+            _resume(p, stage, until)
     return CALLS_BACK
-
-
-@kernel
-def park(s: EngineState, first: int) -> None:
-    """Hold back the flows from `first` on, which have just been added, until `execute` starts them."""
-    counters = s.counters[0]
-    for f in range(first, counters.flows):
-        s.flows[f].phase, s.flows[f].follows = PARKED, False
-        if s.agenda_place[f] != NONE:
-            remove(s.agenda, s.agenda_place, counters.agenda, s.agenda_place[f])
-            counters.agenda -= 1

@@ -18,13 +18,15 @@ import numpy as np
 
 from flowmodel.kernels.heap import remove, sift_up
 from flowmodel.kernels.jit import prefetch, subroutine
-from flowmodel.kernels.members import delist, enlist, note_change
+from flowmodel.kernels.members import drop_parked, enlist, leave, note_change
 from flowmodel.kernels.pools import CROWD, schedule_leader, unpool, wind_clock
-from flowmodel.kernels.sharing import NONE, POOLED, EngineState
+from flowmodel.kernels.sharing import NONE, PARKED, POOLED, EngineState
 
 TIE = 1.0 + 2.0**-45  # levels within this factor differ by rounding alone
 ROUNDING = 2.0**-50
 MAX_REPAIRS = 2**31  # links record them in 32 bits
+WIDE = 200  # entries of a flow
+OVERSHOOT = 1.0 + 2.0**-10
 FEW = 16  # a link of so few members cannot be overloaded enough to spoil its running `spare`
 
 
@@ -113,7 +115,8 @@ def attach(s: EngineState, f: int) -> None:
     for e in range(flow.first, flow.last):
         entry = s.entries[e]
         link = s.links[entry.link]
-        enlist(s, f, e)
+        if entry.slot == NONE:
+            enlist(s, f, e)
         ceiling = min(ceiling, link.capacity / entry.demand)
         if link.level < level:
             level, holder, demand = link.level, entry.link, entry.demand
@@ -132,22 +135,23 @@ def detach(s: EngineState, f: int) -> None:
     flow = s.flows[f]
     if flow.phase == POOLED:
         unpool(s, f)
-    for e in range(flow.first, flow.last):
-        delist(s, e)
+    if not flow.stays:
+        leave(s, f)
     _cut(s, f, 0.0, NONE)
 
 
 @subroutine(inline=True)
-def _water_level(s: EngineState, at: int, floor: float) -> tuple[float, float, float, float]:
+def _water_level(s: EngineState, at: int, floor: float) -> tuple[float, float, float, float, int]:
     """The level, at least `floor`, that fills a link if its own flows take it and the others keep below.
 
     Newton's method from below; one round is usual. Also returns the load of the flows that stay below,
-    the demand of those that take the level, and the highest level of a flow that the link does not hold.
+    the demand of those that take the level, the highest level of a flow that the link does not hold, and
+    the most entries of one that it does.
     """
     link = s.links[at]
     pooled = s.pools[at].demand + s.pools[at].rounding if link.pooled else 0.0
     while True:
-        below, demand, lowest, highest = 0.0, pooled, np.inf, 0.0
+        below, demand, lowest, highest, widest, parked = 0.0, pooled, np.inf, 0.0, 0, 0
         s.counters[0].work += link.count
         for slot in range(link.first, link.first + link.count):
             member = s.members[slot]
@@ -155,16 +159,20 @@ def _water_level(s: EngineState, at: int, floor: float) -> tuple[float, float, f
             prefetch(s.entries, flow.first)
             if flow.bottleneck == at:
                 demand += member.demand
+                widest = max(widest, int(np.int64(flow.last - flow.first)))
             elif flow.level > floor:
                 demand += member.demand
                 lowest, highest = min(lowest, flow.level), max(highest, flow.level)
             else:
                 below += member.demand * flow.level
+                parked += flow.phase == PARKED
+        if 4 * parked > 3 * link.count + 32:
+            drop_parked(s, at)
         if demand == 0.0:
-            return np.inf, below, demand, highest
+            return np.inf, below, demand, highest, widest
         floor = max(floor, (link.capacity - below) / demand)
         if floor <= lowest:
-            return floor, below, demand, highest
+            return floor, below, demand, highest, widest
 
 
 @subroutine(inline=True)
@@ -205,6 +213,28 @@ def _lift_held(s: EngineState, at: int, level: float) -> bool:
     if held == 0:
         link.level = np.inf
     return short
+
+
+@subroutine
+def _trial_level(s: EngineState, at: int, level: float) -> float:
+    """How far a link should lift its flows towards a level: once in a repair, only just into an overload.
+
+    Lifted all the way, a flow on very many links would overload and queue hundreds of them.
+    """
+    link, room, counters, most = s.links[at], s.rooms[at], s.counters[0], np.inf
+    if room.tried == counters.repair:
+        return level
+    room.tried = counters.repair
+    for slot in range(link.first, link.first + link.count):
+        flow = s.flows[s.members[slot].flow]
+        for e in range(flow.first, flow.last if flow.bottleneck == at else flow.first):
+            entry = s.entries[e]
+            other = s.links[entry.link]
+            if other.spare < (most - flow.level) * entry.demand and entry.link != at:
+                full = flow.level + other.spare / entry.demand
+                most = min(most, max(full, other.level) if other.held else full)
+    trial: float = max(most, link.level) * OVERSHOOT
+    return trial if link.level < trial < level else level
 
 
 @subroutine(inline=True)
@@ -258,7 +288,7 @@ def _mend(s: EngineState, at: int) -> None:
         for slot in range(link.first, link.first + link.count):
             if s.flows[s.members[slot].flow].phase == POOLED:
                 unpool(s, s.members[slot].flow)
-    level, below, demand, highest = _water_level(s, at, floor)
+    level, below, demand, highest, widest = _water_level(s, at, floor)
     if demand == 0.0:
         link.spare = link.capacity - below
         return
@@ -267,8 +297,9 @@ def _mend(s: EngineState, at: int) -> None:
         level = link.level
     overloaded = highest > level * TIE or (link.held > 0 and level < link.level)
     if level > link.level:
-        if _lift_held(s, at, level) or overloaded:
-            _enqueue(s, at, level)
+        trial = _trial_level(s, at, level) if widest > WIDE else level
+        if _lift_held(s, at, trial) or overloaded or trial < level:
+            _enqueue(s, at, trial)
             return
     elif overloaded:
         if not _is_lowest(s, level):

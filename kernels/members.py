@@ -1,7 +1,7 @@
-"""Each link's list of the active flows that cross it."""
+"""Each link's list of the active flows that cross it. Parked flows stay on it until they are most of it."""
 
 from flowmodel.kernels.jit import prefetch, subroutine
-from flowmodel.kernels.sharing import NONE, EngineState
+from flowmodel.kernels.sharing import NONE, PARKED, EngineState
 
 
 @subroutine(inline=True)
@@ -24,6 +24,24 @@ def delist(s: EngineState, e: int) -> None:
     freed.demand, freed.flow, freed.entry = last.demand, last.flow, last.entry
     s.entries[last.entry].slot = entry.slot
     entry.slot = NONE
+
+
+@subroutine(inline=True)
+def leave(s: EngineState, f: int) -> None:
+    """Take a flow off the lists of all its links."""
+    for e in range(s.flows[f].first, s.flows[f].last):
+        if s.entries[e].slot != NONE:
+            delist(s, e)
+
+
+@subroutine
+def drop_parked(s: EngineState, at: int) -> None:
+    """Take the parked flows off a link's list."""
+    link = s.links[at]
+    for i in range(link.count, 0, -1):  # downwards, since the last member moves into a freed slot
+        member = s.members[link.first + i - 1]
+        if s.flows[member.flow].phase == PARKED:
+            delist(s, member.entry)
 
 
 @subroutine(inline=True)

@@ -41,6 +41,7 @@ FLOW = record(
     phase="i1",
     changed="?",  # whether it is listed in `changed`
     follows="?",  # it joins the agenda only when the flow before it, which starts no later, has started
+    stays="?",  # when it finishes it is parked, and its links go on listing it at level 0
 )
 PROGRESS = record(
     pace="f8",  # the level in force since `since`
@@ -76,6 +77,7 @@ ROOM = record(
     slots="i4",  # that the link owns in `members` and `pool_nodes`
     wanted="i4",  # one for each of its entries
     latest="i4",  # the entry that was last added for it
+    tried="i4",  # the repair in which it last lifted its flows only part of the way
 )
 POOL = record(
     clock="f8",

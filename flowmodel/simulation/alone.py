@@ -28,10 +28,12 @@ class LoneProgress:
     Rates change only when a column ends, so the shares at those times are found once and interpolated.
     """
 
-    def __init__(self, new_engine: Callable[[], Engine]) -> None:
-        self._new_engine, self._curves = new_engine, Memo[Floats](_KEPT_SHARES, len)
+    def __init__(self) -> None:
+        self._curves = Memo[Floats](_KEPT_SHARES, len)
 
-    def left(self, transfer: Transfer, index: int, elapsed: float) -> Floats:
+    def left(
+        self, transfer: Transfer, index: int, elapsed: float, new_engine: Callable[[], Engine]
+    ) -> Floats:
         """Return those shares, so many seconds into the transfer's phase of that index."""
         phase = transfer.phases[index]
         times = self._curves.get((transfer, index), lambda: np.unique([0.0, *phase.alone_s.tolist()]))
@@ -40,7 +42,7 @@ class LoneProgress:
             return np.where(phase.alone_s > 0, max(1 - elapsed / phase.longest_s, 0.0), 0.0)
 
         def left_at(time_s: float) -> Floats:
-            engine = self._new_engine()
+            engine = new_engine()
             columns = engine.add(
                 padded(phase.matrix, engine.rows), phase.size, None, phase.weight, phase.limit
             )

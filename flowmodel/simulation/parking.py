@@ -8,7 +8,8 @@ from scipy import sparse
 
 from flowmodel.arrays import Floats, Ints
 from flowmodel.engine import Engine
-from flowmodel.kernels import execute as loop
+from flowmodel.kernels import lanes
+from flowmodel.kernels import programs as records
 from flowmodel.kernels.columns import InputColumns
 from flowmodel.kernels.schedule import STREAMS
 from flowmodel.kernels.sharing import INDEX, NONE, PARKED, Indices, Records
@@ -18,7 +19,7 @@ from flowmodel.simulation.transfer import Transfer, link_numbers
 
 
 class Parked(NamedTuple):
-    """A transfer that one lane sends, by the numbers of `kernels/execute.py`."""
+    """A transfer that one lane sends, by the numbers of `kernels/programs.py`."""
 
     transfer: Transfer
     sending: int
@@ -28,38 +29,43 @@ class Parked(NamedTuple):
 
 
 class ParkedTransfers(NamedTuple):
-    """All the transfers of a job that has a simulator to itself, in the records of `kernels/execute.py`.
+    """All the transfers of a job that has a simulator to itself, in the records of `kernels/programs.py`.
 
-    The simulator's links have that `capacity`. Each flow is one of the matrix's columns, with its own terms.
+    The simulator's links have that `capacity`. The flows are the matrix's columns in that `order`.
     """
 
     matrix: sparse.csc_array
     capacity: Floats
     weight: Floats  # of each column,
     lane: Indices  # and its lane
-    column: Ints  # of each flow
-    size: Floats
-    limit: Floats
+    order: Indices
     sendings: Records
     phases: Records
+    terms: Records
     footprints: Records
     rivals: Indices
 
 
-def park_all(state: loop.Programs, engine: Engine, own: ParkedTransfers, weights: Floats) -> loop.Programs:
+def park_all(
+    state: records.Programs, engine: Engine, own: ParkedTransfers, weights: Floats
+) -> records.Programs:
     """Put a lone job's flows in its empty engine, and return the state. `weights` has each stream's."""
-    weight = own.weight * weights[own.lane % STREAMS]
-    matrix, zeros, count = own.matrix, np.zeros(len(weight)), len(own.column)
-    columns = InputColumns(matrix.indptr, matrix.indices, matrix.data, zeros, zeros, weight, zeros)
-    engine._add(columns, own.column.astype(INDEX), int(np.diff(matrix.indptr)[own.column].sum()))
-    engine.state.progress["total"][:count] = own.size / weight[own.column]
-    engine.state.terms["limit"][:count] = own.limit
-    loop.park(engine.state, 0)
-    lanes = own.lane[own.column]
-    return state._replace(phases=own.phases, owner=lanes, footprints=own.footprints, rivals=own.rivals)
+    matrix, weight, unset = own.matrix, own.weight * weights[own.lane % STREAMS], np.zeros(len(own.weight))
+    columns = InputColumns(matrix.indptr, matrix.indices, matrix.data, unset, unset, weight, unset)
+    engine._add(columns, own.order, int(matrix.indptr[-1]))
+    lanes.park(engine.state, 0)
+    return state._replace(
+        phases=own.phases,
+        terms=own.terms,
+        owner=own.lane[own.order],
+        footprints=own.footprints,
+        rivals=own.rivals,
+    )
 
 
-def park(state: loop.Programs, engine: Engine, old: Sequence[Parked], new: Sequence[Parked]) -> loop.Programs:
+def park(
+    state: records.Programs, engine: Engine, old: Sequence[Parked], new: Sequence[Parked]
+) -> records.Programs:
     """Put the new transfers' columns in the engine, and return the state in which their lanes start them."""
     footprints = dict[tuple[int, int], int]()
     own = [footprints.setdefault((each.lane, each.transfer.links), len(footprints)) for each in (*old, *new)]
@@ -72,26 +78,35 @@ def park(state: loop.Programs, engine: Engine, old: Sequence[Parked], new: Seque
     weight *= np.array([each.weight for each in new])[whose]
     matrix = side_by_side([phase.matrix for phase in phases], engine.rows)
     first = int(engine.add(matrix, size, None, weight, limit)[0])
-    loop.park(engine.state, first)
-    table = np.zeros(len(phases), loop.PHASE)
+    lanes.park(engine.state, first)
+    table = np.zeros(len(phases), records.PHASE)
     table["last"] = first + np.cumsum(counts)
     table["first"] = table["last"] - counts
-    table["seconds"] = [phase.longest_s for phase in phases]
+    table["seconds"], table["scale"] = [phase.longest_s for phase in phases], 1.0
+    table["terms"] = table["first"] - first + len(state.terms)
     table["footprint"] = np.repeat(own[len(old) :], lengths)
     numbers, last = [each.sending for each in new], len(state.phases) + np.cumsum(lengths)
     state.sendings["first"][numbers], state.sendings["last"][numbers] = last - lengths, last
     state.sendings["delay"][numbers] = [each.transfer.delay_s for each in new]
-    lanes = np.array([each.lane for each in new], INDEX)[whose]
-    records, rivals = _rivals(list(footprints))
+    owner = np.array([each.lane for each in new], INDEX)[whose]
+    found, rivals = _rivals(list(footprints))
     return state._replace(
-        phases=np.concatenate([state.phases, table], dtype=loop.PHASE),
-        owner=np.concatenate([state.owner, np.full(first - len(state.owner), NONE, INDEX), lanes]),
-        footprints=records,
+        phases=np.concatenate([state.phases, table], dtype=records.PHASE),
+        terms=np.concatenate([state.terms, flow_terms(size, limit)], dtype=records.TERMS),
+        owner=np.concatenate([state.owner, np.full(first - len(state.owner), NONE, INDEX), owner]),
+        footprints=found,
         rivals=rivals,
     )
 
 
-def left_to_send(state: loop.Programs, engine: Engine, parked: Parked) -> Left | None:
+def flow_terms(size: Floats, limit: Floats) -> Records:
+    """Return the records of flows with those sizes and limits."""
+    terms = np.empty(len(size), records.TERMS)
+    terms["size"], terms["limit"] = size, limit
+    return terms
+
+
+def left_to_send(state: records.Programs, engine: Engine, parked: Parked) -> Left | None:
     """Return what is left of a transfer that is in the engine, or None if it is not under way."""
     lane, sending, phases = state.lanes[parked.lane], state.sendings[parked.sending], parked.transfer.phases
     present = int(lane["phase"]) - 1
@@ -118,6 +133,9 @@ def _rivals(footprints: list[tuple[int, int]]) -> tuple[Records, Indices]:
 def footprint_tables(lane: Ints, own: Ints, other: Ints) -> tuple[Records, Indices]:
     """Return the footprints' records and rivals, from their lanes and the sorted pairs that share a link."""
     apart = lane[other] != lane[own]
-    table, bounds = np.zeros(len(lane), loop.FOOTPRINT), np.searchsorted(own[apart], np.arange(len(lane) + 1))
+    table, bounds = (
+        np.zeros(len(lane), records.FOOTPRINT),
+        np.searchsorted(own[apart], np.arange(len(lane) + 1)),
+    )
     table["lane"], table["first"], table["last"] = lane, bounds[:-1], bounds[1:]
     return table, other[apart].astype(INDEX)

@@ -11,8 +11,9 @@ from flowmodel.arrays import Floats, Ints
 from flowmodel.engine import Engine
 from flowmodel.engine.slices import SLICE_WORK
 from flowmodel.kernels import execute as loop
+from flowmodel.kernels import programs as records
 from flowmodel.kernels.schedule import PARTS, STREAMS
-from flowmodel.kernels.sharing import ENDED, INDEX, NODE, NONE, Records
+from flowmodel.kernels.sharing import INDEX, NODE, NONE, Records
 from flowmodel.kernels.threads import stop_if_abandoned
 from flowmodel.simulation.active import Callback, Left
 from flowmodel.simulation.head_start import wait_for_loop
@@ -23,12 +24,13 @@ from flowmodel.transport.priority import ranked
 _LOG_ENTRIES = 4096
 WORTH_PARKING = 4  # sendings by Python, for each transfer that would have to be parked
 Send = Callable[[Transfer, Callback, float, int], object]
-SendTerms = tuple[Callback, float, int]  # after the transfer
+Parkable = Callable[[Transfer], Transfer | None]  # gives it as it is to be parked for now, if it may be
+SendTerms = tuple[Callback, float, int]  # of `Send`, after the transfer
 
 
 @dataclass(eq=False)
 class StepProgram:
-    """One step of a job, in the records of `kernels/execute.py`, and what has come of running it.
+    """One step of a job, in the records of `kernels/programs.py`, and what has come of running it.
 
     Every stage has the same number of `items`. `ends_s` gains the end of each step, and `spans`, unless it
     is None, arrays of log entries for the tasks. Items, places and stages count from the program's own first.
@@ -57,13 +59,9 @@ class Unparked(NamedTuple):
 
 
 class ProgramRunner:
-    """Runs the programs of one simulator. Transfers that are not parked in the engine go to `send`.
+    """Runs the programs of one simulator."""
 
-    `parkable` gives a transfer as it is to be parked for now, or None if it may not be.
-    """
-
-    def __init__(self, send: Send, parkable: Callable[[Transfer], Transfer | None]) -> None:
-        self._send, self._parkable = send, parkable
+    def __init__(self) -> None:
         self._numbers: dict[StepProgram, int] = {}
         self._programs: list[StepProgram] = []  # those that are in the state
         self._first_places: list[int] = []
@@ -73,13 +71,22 @@ class ProgramRunner:
         self._parked: list[Parked] = []
         self._offered = 0  # programs, whose transfers are parked if they may be
         self._hosted = 0  # sendings by Python, since any were parked
-        tables = loop.JOBS, loop.STAGE, loop.LANE, loop.ITEM, loop.TASK, loop.SENDING, loop.PHASE
-        self._state = loop.Programs(
-            np.zeros(1, loop.CLOCK),
-            *(np.zeros(0, dtype) for dtype in (*tables, loop.FOOTPRINT, INDEX, loop.REPLAY)),  # type: ignore[call-arg]
+        tables = (
+            records.JOBS,
+            records.STAGE,
+            records.LANE,
+            records.ITEM,
+            records.TASK,
+            records.SENDING,
+            records.PHASE,
+            records.TERMS,
+        )
+        self._state = records.Programs(
+            np.zeros(1, records.CLOCK),
+            *(np.zeros(0, dtype) for dtype in (*tables, records.FOOTPRINT, INDEX, records.REPLAY)),  # type: ignore[call-arg]
             *np.zeros((2, 0, PARTS)),
             *(np.zeros(0, dtype) for dtype in (INDEX, INDEX, NODE, INDEX)),
-            np.zeros(_LOG_ENTRIES, loop.LOG),
+            np.zeros(_LOG_ENTRIES, records.LOG),
         )
 
     def add(self, program: StepProgram, paces: Floats) -> None:
@@ -95,7 +102,7 @@ class ProgramRunner:
             changed = stages[self._state.stages["pace"][stages] != paces]
             self._state.stages["pace"][stages] = paces
             self._state.stages["rested"][changed] = -1.0
-            self._woken += (changed * loop.TIMERS + loop.OWN).tolist()
+            self._woken += (changed * records.TIMERS + records.OWN).tolist()
 
         self._changes.append(change)
 
@@ -104,7 +111,7 @@ class ProgramRunner:
 
         def change() -> None:
             self._state.jobs["steps"][number] = steps
-            self._woken.append(int(self._state.jobs["first"][number]) * loop.TIMERS + loop.JOB)
+            self._woken.append(int(self._state.jobs["first"][number]) * records.TIMERS + records.JOB)
 
         number = self._numbers[program]
         self._then[number] = then
@@ -137,17 +144,18 @@ class ProgramRunner:
         return float(self._state.timers["key"][0]) if self._state.clock["timers"][0] else np.inf
 
     def advance(
-        self, engine: Engine, parks: bool, crowded: bool, now: float, until: float
+        self, engine: Engine, send: Send, parkable: Parkable | None, crowded: bool, now: float, until: float
     ) -> tuple[float, list[Callback] | None]:
         """Move the programs and the engine on. Return the time, and what must be called then.
 
         That is None if nothing happens up to `until`. If it is empty, columns have ended in the engine.
-        The engine is `crowded` if it has columns that are not the programs'.
+        The engine is `crowded` if it has columns that are not the programs'. Transfers are parked in it if
+        there is a `parkable`, and the rest go to `send`.
         """
         if len(self._programs) < len(self._numbers):
             self._load(list(self._numbers)[len(self._programs) :])
-        if parks and self._offered < len(self._programs):
-            self._park(engine)
+        if parkable and self._offered < len(self._programs):
+            self._park(engine, parkable)
         for change in self._changes:
             change()
         clock, woken, calls = self._state.clock[0], np.array(self._woken, INDEX), list[Callback]()
@@ -157,7 +165,7 @@ class ProgramRunner:
         while True:
             why = loop.execute(self._state, engine.state, woken, float(until), SLICE_WORK)
             if logged := clock["logged"]:
-                self._read(self._state.log[:logged], calls)
+                self._read(self._state.log[:logged], send, calls)
             if why != loop.PAUSED:
                 return float(clock["now"]), None if why == loop.REACHED else calls
             stop_if_abandoned()
@@ -184,15 +192,14 @@ class ProgramRunner:
             skipped = state.jobs["skipped"][state.stages["job"][parked.lane // STREAMS]]
             whole = state.phases["starts"][sending["first"]] + skipped * parked.each_step - (left is not None)
             found.append(Unparked(parked.transfer, whole, left, self._terms(*divmod(parked.lane, STREAMS))))
-            sending["delay"], sending["last"] = loop.HOSTED, sending["first"]
-        engine.remove(columns := np.flatnonzero(state.owner != NONE))
-        engine.state.flows["phase"][columns] = ENDED  # so that their entries are reclaimed
+            sending["delay"], sending["last"] = records.HOSTED, sending["first"]
+        engine.remove(np.flatnonzero(state.owner != NONE))
         state.lanes["footprint"], state.clock["sending"] = NONE, 0
-        self._state = state._replace(phases=state.phases[:0], owner=state.owner[:0])
+        self._state = state._replace(phases=state.phases[:0], terms=state.terms[:0], owner=state.owner[:0])
         self._parked, self._offered, self._hosted = [], 0, 0
         return found
 
-    def _park(self, engine: Engine) -> None:
+    def _park(self, engine: Engine, parkable: Parkable) -> None:
         state, new = self._state, []
         for number, program in list(enumerate(self._programs))[self._offered :]:
             state.jobs["skipped"][number], state.jobs["turns"][number] = 0, NONE
@@ -204,7 +211,7 @@ class ProgramRunner:
             for own, stage in enumerate(self._stages(program).tolist()):
                 first = int(state.stages["sendings"][stage])
                 for sending, (row, stream, counts) in enumerate(exchanges, first):
-                    if not _is_hosted(row[own]) or (transfer := self._parkable(row[own])) is None:
+                    if not _is_hosted(row[own]) or (transfer := parkable(row[own])) is None:
                         continue
                     if transfer.links:
                         new.append(
@@ -218,21 +225,21 @@ class ProgramRunner:
 
     def _terms(self, stage: int, stream: int) -> SendTerms:
         program = self._programs[self._state.stages[stage]["job"]]
-        return partial(self._wake, stage * loop.TIMERS + stream), program.weight, program.priority[stream]
+        return partial(self._wake, stage * records.TIMERS + stream), program.weight, program.priority[stream]
 
     def _stages(self, program: StepProgram) -> Ints:
         job = self._state.jobs[self._numbers[program]]
         return np.arange(job["first"], job["last"])
 
-    def _read(self, log: Records, calls: list[Callback]) -> None:
+    def _read(self, log: Records, send: Send, calls: list[Callback]) -> None:
         state, traced = self._state, False
         for start, end, place, kind, stage, _ in log.tolist():
-            if kind == loop.SPAN:
+            if kind == records.SPAN:
                 traced = True
                 continue
             number = int(state.stages[stage]["job"])
             program, job = self._programs[number], state.jobs[number]
-            if kind == loop.STEP:
+            if kind == records.STEP:
                 program.ends_s += [end] if place == 1 else np.linspace(start, end, place + 1)[1:].tolist()
                 if not job["stepping"] and number in self._then:
                     calls.append(self._then.pop(number))
@@ -240,10 +247,10 @@ class ProgramRunner:
             _, _, stream, exchange = state.code[place].item()
             assert isinstance(program.transfers, list)
             transfer = program.transfers[exchange][stage - job["first"]]
-            calls.append(partial(self._send, transfer, *self._terms(stage, stream)))
+            calls.append(partial(send, transfer, *self._terms(stage, stream)))
             self._hosted += 1
         if traced:
-            self._keep_spans(log[log["kind"] == loop.SPAN])
+            self._keep_spans(log[log["kind"] == records.SPAN])
 
     def _wake(self, timer: int) -> None:
         self._woken.append(timer)
@@ -278,8 +285,8 @@ class ProgramRunner:
             np.zeros((first["replays"] - len(state.replays), PARTS)),
         ]
         tables["entering"] = [state.entering, np.zeros(stages * STREAMS, INDEX)]
-        tables["timers"] = [state.timers, np.zeros(stages * loop.TIMERS, NODE)]
-        tables["timer_place"] = [state.timer_place, np.full(stages * loop.TIMERS, NONE, INDEX)]
+        tables["timers"] = [state.timers, np.zeros(stages * records.TIMERS, NODE)]
+        tables["timer_place"] = [state.timer_place, np.full(stages * records.TIMERS, NONE, INDEX)]
         self._state = state._replace(**{name: _joined(parts) for name, parts in tables.items()})
 
 
@@ -293,9 +300,9 @@ def _tables(program: StepProgram, first: dict[str, int]) -> dict[str, Records]:
     """Return a program's records, to stand after so many of each kind."""
     (count, each), items = program.items.shape, program.items.ravel()
     job, stages, lanes = (
-        np.zeros(1, loop.JOBS),
-        np.zeros(count, loop.STAGE),
-        np.zeros(count * STREAMS, loop.LANE),
+        np.zeros(1, records.JOBS),
+        np.zeros(count, records.STAGE),
+        np.zeros(count * STREAMS, records.LANE),
     )
     job["first"], job["last"] = first["stages"], first["stages"] + count
     job["traced"] = program.spans is not None
@@ -305,7 +312,7 @@ def _tables(program: StepProgram, first: dict[str, int]) -> dict[str, Records]:
     lanes["slowdown"], lanes["footprint"] = np.tile(program.slowdown, count), NONE
     if program.spans is not None:
         items["replay"] = NONE
-    replays = np.zeros(items["replay"].max() + 1, loop.REPLAY)
+    replays = np.zeros(items["replay"].max() + 1, records.REPLAY)
     counted = {"first": "code", "last": "code", "needs": "items", "receiver": "stages", "replay": "replays"}
     for name, table in counted.items():
         if first[table]:
@@ -313,9 +320,9 @@ def _tables(program: StepProgram, first: dict[str, int]) -> dict[str, Records]:
     if isinstance(program.transfers, ParkedTransfers):
         sendings = program.transfers.sendings
     else:
-        sendings = np.zeros(count * len(program.streams), loop.SENDING)
+        sendings = np.zeros(count * len(program.streams), records.SENDING)
         by_stage = (row[stage] for stage in range(count) for row in program.transfers)
-        sendings["delay"] = [loop.HOSTED if _is_hosted(each) else each.alone_s for each in by_stage]
+        sendings["delay"] = [records.HOSTED if _is_hosted(each) else each.alone_s for each in by_stage]
     tables = {"jobs": job, "stages": stages, "lanes": lanes, "items": items, "code": program.code}
     return tables | {"sendings": sendings, "replays": replays}
 

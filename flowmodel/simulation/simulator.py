@@ -63,7 +63,7 @@ class Simulator:
         self._firsts: list[int] = []  # the first column of each phase that has entered the engine
         self._in_engine: dict[int, ActiveTransfer] = {}  # by that column
         self._listeners: list[Callback] = []
-        self._alone = LoneProgress(self._new_engine)
+        self._alone = LoneProgress()
         self._runner: ProgramRunner | None = None
         self.reroutes = reroutes
         self._stopped = self._rerouting = False
@@ -82,7 +82,7 @@ class Simulator:
     def programs(self) -> ProgramRunner:
         """The runner of the jobs' steps in this simulator."""
         if self._runner is None:
-            self._runner = ProgramRunner(self.send, self._parkable)
+            self._runner = ProgramRunner()
             if self._parks:
                 self._park()
         return self._runner
@@ -212,7 +212,8 @@ class Simulator:
         if runner is None:
             return False
         engine = self._idle_engine if self._paced else self._engine
-        self.now, calls = runner.advance(engine, self._parks, bool(self._in_engine), self.now, stop)
+        parkable = self._parkable if self._parks else None
+        self.now, calls = runner.advance(engine, self.send, parkable, bool(self._in_engine), self.now, stop)
         if self._in_engine and len(ended := engine.take_finished()):
             self._columns_ended(ended)
             calls = calls or []
@@ -309,11 +310,12 @@ class Simulator:
             index, current = active.phase, self._left_in_engine(active)
         else:
             index, elapsed = self._phase_alone(active)
-            current = (
-                self._alone.left(active.transfer, index, elapsed) if index < len(phases) else np.zeros(0)
-            )
+            current = self._left_alone(active, index, elapsed) if index < len(phases) else np.zeros(0)
         later = active.left or [np.ones(len(phase.size)) for phase in phases]
         return [current if at == index else each * (at > index) for at, each in enumerate(later)]
+
+    def _left_alone(self, active: ActiveTransfer, index: int, elapsed: float) -> Floats:
+        return self._alone.left(active.transfer, index, elapsed, self._new_engine)
 
     def _left_in_engine(self, active: ActiveTransfer) -> Floats:
         assert active.columns is not None
@@ -343,9 +345,7 @@ class Simulator:
         """Move what is left of a timer's transfer into the engine. False if only its delay is left."""
         index, elapsed = self._phase_alone(active)
         if index < len(active.transfer.phases):
-            self._launch(
-                active, index, self._alone.left(active.transfer, index, elapsed) if elapsed else None
-            )
+            self._launch(active, index, self._left_alone(active, index, elapsed) if elapsed else None)
         return active.columns is not None
 
     def _launch(self, active: ActiveTransfer, index: int, left: Floats | None = None) -> None:

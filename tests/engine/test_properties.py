@@ -76,6 +76,24 @@ def test_rates_from_the_fullest_links_match_the_naive_twin(shape, headroom, monk
         )
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_flows_on_very_many_links_match_the_naive_twin(tied):
+    """They are lifted only part of the way at first."""
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        matrix = (rng.random((400, 24)) < np.where(np.arange(24) < 4, 0.7, 0.05)) * 1.0
+        capacity, size, weight, start = (
+            rng.integers(1, 4, count) * 1.0 if tied else rng.uniform(1, 4, count)
+            for count in (400, 24, 24, 24)
+        )
+        size[:4] *= 4
+        engine, limit = Engine(capacity), np.full(24, np.inf)
+        columns = engine.add(matrix, size, start, weight)
+        engine.run()
+        expected = sharing.completion_times(matrix, capacity, size, start, weight, limit)
+        assert_same_times(engine.finish_times(columns), expected, start)
+
+
 def test_rates_are_exact_beside_weights_twelve_orders_apart():
     for seed in SEEDS:
         rng = np.random.default_rng(seed)

@@ -169,16 +169,16 @@ def test_a_flow_that_starts_as_another_ends_does_not_wait_for_the_next_timer():
     assert ends(simulator, (0, flow(10), {}), (0, flow(10), {"watch": late}), (5, flow(10), {})) == [1, 2, 6]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_lone_transfers_and_replayed_passes_change_no_time(seed):
+@pytest.mark.parametrize(("seed", "count"), [*((seed, 3) for seed in range(6)), (6, 40), (7, 150)])
+def test_lone_transfers_and_replayed_passes_change_no_time(seed, count):
     """Uneven columns run alone until the other job or plain traffic comes, with the same bytes left."""
     rng, capacity = np.random.default_rng(seed), np.full(12, 1e9)
     model = StepModel(toys.cluster(2, 1, 2))
     plans = [model.plan(toys.job(tp=2, pp=2, global_batch=24), np.arange(first, 16, 2)) for first in (0, 1)]
 
     def uneven():
-        paths = csc_array(np.eye(12)[:, rng.integers(0, 12, 3)] + np.eye(12)[:, rng.integers(0, 12, 3)])
-        return columns_transfer(paths, capacity, rng.uniform(1e5, 4e6, 3), delay_s=1e-5)
+        paths = csc_array(np.eye(12)[:, rng.integers(0, 12, (2, count))].sum(axis=1))
+        return columns_transfer(paths, capacity, rng.uniform(3e5, 12e6, count) / count**0.5, delay_s=1e-5)
 
     tables = [
         [

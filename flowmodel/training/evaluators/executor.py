@@ -8,7 +8,7 @@ import numpy as np
 
 from flowmodel.arrays import Ints
 from flowmodel.errors import FlowmodelError, InputError
-from flowmodel.kernels import execute as loop
+from flowmodel.kernels import programs as records
 from flowmodel.kernels import schedule as walker
 from flowmodel.kernels.sharing import NONE, Records, copied
 from flowmodel.simulation.active import Callback
@@ -40,7 +40,7 @@ class StepExecutor:
         traced: bool = False,
     ) -> None:
         _check_size(graph, MAX_TRACED_TASKS if traced else MAX_TASKS)
-        self.simulator, self._graph, self._runner = simulator, graph, simulator.programs
+        self.simulator, self._graph = simulator, graph
         self._numbers, code, items = graph.structure.kept("program", partial(_program, graph))
         code, items = copied(code), copied(items)
         code["seconds"][: len(graph.code)] = graph.table.seconds[graph.code]
@@ -59,8 +59,10 @@ class StepExecutor:
             [] if traced else None,
         )
         self.starts_s, self.timings, self.ends_s = list[float](), list[Timing](), program.ends_s
-        self._runner.add(program, pace.during(simulator.epoch))
-        simulator.on_epoch(lambda: self._runner.set_paces(program, pace.during(simulator.epoch)))
+        self._runner = runner = simulator.programs
+        runner.add(program, pace.during(simulator.epoch))
+        if pace.epochs:
+            simulator.on_epoch(lambda: runner.set_paces(program, pace.during(simulator.epoch)))
 
     def step(self, then: Callback = lambda: None) -> None:
         """Start one step now, and call `then` when it has ended."""
@@ -90,7 +92,10 @@ class StepExecutor:
 
     def spans(self) -> list[Span]:
         """Return every task that has ended so far, if the executor is `traced`."""
-        order, log = self._graph.order, np.concatenate([np.zeros(0, loop.LOG), *(self._program.spans or ())])
+        order, log = (
+            self._graph.order,
+            np.concatenate([np.zeros(0, records.LOG), *(self._program.spans or ())]),
+        )
         turn = (log["current"] - 1) // 2
         turn[turn >= order.phase.shape[1]] = -1
         labels = (
@@ -131,14 +136,14 @@ def _program(graph: TaskGraph) -> tuple[Ints, Records, Records]:
     """Return the code by its tasks' numbers and as records, and the items. None of them has its times."""
     tasks = _tasks(graph)
     numbers = np.concatenate([graph.code, np.arange(len(graph.tasks), len(tasks))])
-    table = np.array([(0.0, task.op, task.lane, task.operand) for task in tasks], loop.TASK)
+    table = np.array([(0.0, task.op, task.lane, task.operand) for task in tasks], records.TASK)
     return numbers, table.take(numbers), _items(graph)
 
 
 def _items(graph: TaskGraph) -> Records:
     """Return each stage's opening, then each of its passes and the send after it, then its closing rows."""
     order, passes = graph.order, graph.order.phase.shape[1]
-    items = np.zeros((graph.stages, 1 + 2 * passes + len(graph.closing)), loop.ITEM)
+    items = np.zeros((graph.stages, 1 + 2 * passes + len(graph.closing)), records.ITEM)
     items["needs"] = items["receiver"] = items["barrier"] = items["replay"] = NONE
     items["sent"] = -1.0
     work, sends, closing = (

@@ -10,12 +10,12 @@ from scipy import sparse
 
 from flowmodel.arrays import Bools, Floats, Ints, spans
 from flowmodel.engine.steady import steady_rates
-from flowmodel.kernels import execute as loop
+from flowmodel.kernels import programs as records
 from flowmodel.kernels.columns import InputColumns
 from flowmodel.kernels.schedule import STREAMS
-from flowmodel.kernels.sharing import INDEX
+from flowmodel.kernels.sharing import INDEX, Records
 from flowmodel.simulation.apart import times_apart
-from flowmodel.simulation.parking import ParkedTransfers, footprint_tables
+from flowmodel.simulation.parking import ParkedTransfers, flow_terms, footprint_tables
 from flowmodel.simulation.pruning import column_range, fastest_rates, joined, on_binding_links, sharing_rows
 from flowmodel.simulation.symmetry import marks_of, merge_alike, queue_demand
 from flowmodel.training.evaluators.rivalry import Rivalry
@@ -46,8 +46,8 @@ def reduced_transfers(
 class _ReducedColumns:
     """The columns of some kinds of exchange in one matrix, with their terms for a byte of size.
 
-    A *piece* is one stage's part of a phase. Pieces lie in order of use, stage and phase, and each has a run
-    of *flows*, which name its columns.
+    A *piece* is one stage's part of a phase. Pieces lie in order of use, stage and phase. Those that have the
+    same columns share their flows in the engine.
     """
 
     def __init__(self, links: SharedLinks, uses: Sequence[Use]) -> None:
@@ -86,16 +86,18 @@ class _ReducedColumns:
                 )
         piece, *terms = map(np.concatenate, zip(*flows, strict=True))
         order = np.argsort(piece, kind="stable")
-        self._column, self._size, self._limit, ends_s = (each[order] for each in terms)
+        column, size, limit, ends_s = (each[order] for each in terms)
+        self._order, self._terms = np.argsort(footprint, kind="stable").astype(INDEX), flow_terms(size, limit)
         number, begins, count = np.unique(piece[order], return_index=True, return_counts=True)
-        pieces = np.zeros(len(number), loop.PHASE)
-        pieces["first"], pieces["last"] = begins, begins + count
-        pieces["footprint"] = footprint[self._column[begins]]
-        pieces["seconds"] = np.maximum.reduceat(np.where(self._size > 0, ends_s, -1.0), begins)
-        linked = np.maximum.reduceat(np.diff(self._matrix.indptr)[self._column], begins) > 0
+        pieces = np.zeros(len(number), records.PHASE)
+        pieces["terms"], pieces["footprint"] = begins, footprint[column[begins]]
+        pieces["first"] = np.searchsorted(footprint[self._order], pieces["footprint"])
+        pieces["last"] = pieces["first"] + count
+        pieces["seconds"] = np.maximum.reduceat(np.where(size > 0, ends_s, -1.0), begins)
+        linked = np.maximum.reduceat(np.diff(self._matrix.indptr)[column], begins) > 0
         self._index(pieces, number // most, linked, (len(uses), stages))
 
-    def _index(self, pieces: loop.Records, sender: Ints, linked: Bools, shape: tuple[int, int]) -> None:
+    def _index(self, pieces: Records, sender: Ints, linked: Bools, shape: tuple[int, int]) -> None:
         """Keep the pieces that send something, and find those of each use and stage."""
 
         def total(values: Floats | Bools) -> Floats:
@@ -123,26 +125,15 @@ class _ReducedColumns:
         """Return the exchanges with those uses and sizes. They are timers wherever they do not meet."""
         count, in_engine_s = self._count[use] * meets, sizes[:, None] * self._alone_s[use] * meets
         last = np.cumsum(count).reshape(count.shape)
-        sendings = np.zeros(count.shape[::-1], loop.SENDING)
+        sendings = np.zeros(count.shape[::-1], records.SENDING)
         sendings["first"], sendings["last"] = (last - count).T, last.T
         sendings["delay"] = (np.maximum(alone_s, in_engine_s) - in_engine_s * (count > 0)).T
         phases = self._pieces.take(spans(self._first[use].ravel(), count.ravel()))
-        size, length = sizes.repeat(count.sum(axis=1)), phases["last"] - phases["first"]
-        flows, ends = spans(phases["first"], length), np.cumsum(length)
-        phases["seconds"] *= size
-        phases["first"], phases["last"], column = ends - length, ends, self._column[flows]
+        phases["scale"] = sizes.repeat(count.sum(axis=1))
+        phases["seconds"] *= phases["scale"]
+        columns = self._matrix, self._capacity, self._weight, self._lane, self._order
         return ParkedTransfers(
-            self._matrix,
-            self._capacity,
-            self._weight,
-            self._lane,
-            column,
-            self._size[flows] * size.repeat(length),
-            self._limit[flows],
-            sendings.ravel(),
-            phases,
-            self._footprints,
-            self._rivals,
+            *columns, sendings.ravel(), phases, self._terms, self._footprints, self._rivals
         )
 
 
