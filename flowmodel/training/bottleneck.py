@@ -175,8 +175,8 @@ def _with_faster_compute(
     for name in ("flops", "hbm", "host"):
         faster = cache(partial(_faster_graph, step_model, step, transformer, name))
         key = name, transformer.key, graph.table.seconds.tobytes()  # a sweep's other networks have these too
-        if (seconds := known.get(key, partial(_seconds_if_alike, graph, faster))) is not None:
-            yield name, evaluate_quickly(graph.with_seconds(seconds), pace, duration).time_s
+        if (alike := known.get(key, partial(_seconds_if_alike, graph, faster))) is not None:
+            yield name, evaluate_quickly(graph.with_seconds(alike), pace, duration).time_s
             continue
         alone_s = faster().durations(network)
         slowed_s = alone_s + waits if alone_s.shape == waits.shape else alone_s

@@ -56,7 +56,8 @@ def alone(scenario, monkeypatch):
 def test_a_run_after_others_is_the_run_alone(kind, monkeypatch):
     runner, keys, draw = Runner(), dict(KINDS[kind]), random.Random(kind)
     for key in draw.sample(list(CHANGES), len(CHANGES)):
-        for keys[key] in draw.sample(CHANGES[key], 2):
+        for value in draw.sample(CHANGES[key], 2):
+            keys[key] = value
             shared = runner.run(scenario := fm.load(BASE, keys))
         fresh = alone(scenario, monkeypatch)
         assert shared.summary == fresh.summary

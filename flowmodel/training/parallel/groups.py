@@ -1,5 +1,6 @@
 """Who talks to whom: the communication patterns of a layout, on the GPUs where its ranks are."""
 
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, wraps
@@ -121,6 +122,13 @@ class Patterns:
         self.routings: dict[Hashable, tuple[CommPattern | None, CommPattern | None]] = {}
         self.blocks: Memo[Any] = Memo(_KEPT_BLOCKS)
         self.outlines: Memo[Any] = Memo(_KEPT_OUTLINES)
+
+    def combined(self, stage: "Patterns", whole: "Patterns") -> "Patterns":
+        """Return these patterns of a layer, with a stage's replicas and a whole layout's sends, for a bound."""
+        other = copy.copy(self)
+        vars(other).update(replicas=stage.replicas, among_shards=stage.among_shards, pipeline=whole.pipeline)
+        other.tied_embeddings, other.outlines = None, Memo(_KEPT_OUTLINES)  # which hold the replicas
+        return other
 
     def collective(
         self, dimension: str, op: str, groups: Ints, algorithm: str | None = None

@@ -38,10 +38,7 @@ class StageRoutines(NamedTuple):
     """The numbers of one stage's routines, and its parameters."""
 
     passes: list[int]  # by the order's variant
-    opening: int
-    reduce: int
-    mirror: int
-    update: int
+    ends: list[int]  # those that open, reduce, mirror and update
     parameters: Parameters
 
 
@@ -56,7 +53,7 @@ class Outline(NamedTuple):
     exchanges: tuple[Exchange, ...]
     updates: dict[int, Parameters]  # the blanks for the optimizer's updates
     passes: Ints  # (stages, variants)
-    ends: Ints  # (4, stages): the routines that open, reduce, mirror and update
+    ends: Ints  # (4, stages)
     parameters: Sequence[Parameters]  # of each stage
 
     def filled(
@@ -125,7 +122,7 @@ class _OutlineWriter:
         chunks = [(piece, index == 0, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
         held = [tuple(chunks[chunk] for chunk in own) for own in job.stage_chunks]
         written = {each: self._stage(each) for each in dict.fromkeys(held)}
-        passes, *ends, parameters = zip(*map(written.__getitem__, held), strict=True)
+        passes, ends, parameters = zip(*map(written.__getitem__, held), strict=True)
         tasks = self.tasks
         return Outline(
             tasks.routines(),
@@ -133,7 +130,7 @@ class _OutlineWriter:
             tuple(tasks.exchanges),
             self._updates,
             np.array(passes),
-            np.array(ends),
+            np.array(ends).T.copy(),
             parameters,
         )
 
@@ -163,8 +160,9 @@ class _OutlineWriter:
             mirror = tasks.blocking(self.patterns.mirror, size)
         update = tasks.blank()
         self._updates[update[0]] = parameters
-        first, second, third, last = map(tasks.number, (opening, before, mirror, update + after))
-        return StageRoutines(passes, first, second, third, last, parameters)
+        return StageRoutines(
+            passes, list(map(tasks.number, (opening, before, mirror, update + after))), parameters
+        )
 
     def _chunk(self, chunk: Chunk, paired: bool = False) -> tuple[list[Bucket], list[int]]:
         """A chunk's buckets, and its routines by phase and turn, alone or as they run in a pair."""

@@ -35,7 +35,8 @@ def transformer_graph(
     order = order_of(job.schedule_name, job.pp, job.virtual_stages, layout.micro_batches, job.extra_warm_up)
     blocks = blocks_of(job, compute, patterns, order.splits_backward, layout.micro_batches)
     tasks, regather = blocks.tasks.copy(), chain()
-    if offloading := job.offload and Offloading(job, job.offload, layout, compute, patterns, tasks):
+    offloading = Offloading(job, job.offload, layout, compute, patterns, tasks) if job.offload else None
+    if offloading:
         reducing = PassKind.WEIGHT_GRAD if order.splits_backward else PassKind.BACKWARD
         blocks = offloading.blocks(blocks, reducing)
     if job.pp > 1 and job.scatter_gather and not job.sequence_parallel:

@@ -3,7 +3,6 @@
 Inside a layer the sample is the first few groups. Among replicas it is the first stage.
 """
 
-import copy
 import functools
 import math
 from collections.abc import Hashable
@@ -130,15 +129,9 @@ class Samples:
         runs = job.placement.align
         stage = self._first_stage(dims, runs, job.algorithms)
         by_replica = stage.dims.groups(stage.gpus, "tp", "cp").ravel()
-        sample = copy.copy(self._of(job, self._spanned(job, by_replica, runs)))
+        sample = self._of(job, self._spanned(job, by_replica, runs))
         whole = self._model.patterns(job, dims, self._seating.gpus(runs, dims.gpus))
-        sample.replicas, sample.among_shards, sample.pipeline = (
-            stage.replicas,
-            stage.among_shards,
-            whole.pipeline,
-        )
-        sample.tied_embeddings = None
-        return sample
+        return sample.combined(stage, whole)
 
     def durations(self, graph: TaskGraph, dims: ParallelDims, runs: Runs, solved: bool) -> Floats:
         """Return `graph.durations()` for such a graph. Unless `solved`, sends and replicas are estimated."""
