@@ -15,7 +15,7 @@ from benchmarks.measure import EXAMPLES, Row, timed
 TITLE = "Cost model"
 ORDER = 55
 STUDY = EXAMPLES / "llama70b-study.yaml"
-BATCH, CONTENDED_BATCH, SWAPS = 10_000, 1000, 50
+BATCH, SWAPS = 10_000, 50
 
 
 def _cpu_s(function: Callable[[], object], repeats: int = 1) -> float:
@@ -45,12 +45,12 @@ def layouts(count: int) -> list[dict[str, Any]]:
     return [valid[index] for index in np.random.default_rng(0).permutation(len(valid))[:count]]
 
 
-def _batch(case: str, overrides: dict[str, Any], count: int) -> Row:
-    cost, jobs = fm.CostModel(fm.load(STUDY, overrides)), layouts(count)
+def _batch(case: str, overrides: dict[str, Any]) -> Row:
+    cost, jobs = fm.CostModel(fm.load(STUDY, overrides)), layouts(BATCH)
     seconds, found = timed(lambda: cost.step_times(jobs), 1, time.process_time)
     note = f"{np.isfinite(found).mean():.0%} fit in memory, and are timed"
     return Row(
-        f"A layout in `step_times`, {count:,} on 1,024 GPUs, {case}", seconds / count, most=0.15e-3, note=note
+        f"A layout in `step_times`, {BATCH:,} on 1,024 GPUs, {case}", seconds / BATCH, most=0.15e-3, note=note
     )
 
 
@@ -70,8 +70,8 @@ def rows() -> Iterator[Row]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fm.FlowmodelWarning)
         fm.run(fm.load(STUDY, {"fabric.nodes": 64, "job.evaluator": "full"}))  # loads the kernels
-    yield _batch("by default", {}, CONTENDED_BATCH)
-    yield _batch("one draw, no contention", {"seed": 0, "job.evaluator": "quick"}, BATCH)
+    yield _batch("by default", {})
+    yield _batch("one draw, no contention", {"seed": 0, "job.evaluator": "quick"})
     yield _swap("by default", {})
     yield _swap("one draw", {"seed": 0})
     cost, sizes = fm.CostModel(STUDY), np.geomspace(1e3, 1e10, 5000).tolist()

@@ -42,10 +42,9 @@ def _sweep(lengths: int, *settings: str) -> tuple[float, int]:
 
 
 def rows() -> Iterator[Row]:
-    """The target is 25 s for 10,000 points. By default those take minutes, so a tenth are timed."""
-    yield Row("1,000 points by default: 40 networks, 5 layouts, 5 lengths", _sweep(5)[0], most=2.5)
-    quick = "seed=0", "job.evaluator=quick"
-    small, (seconds, large) = _sweep(5, *quick)[1], _sweep(50, *quick)
-    yield Row("10,000 points, with 50 lengths, on one draw and without contention", seconds, most=25)
+    small, (seconds, large) = _sweep(5)[1], _sweep(50)
+    yield Row("10,000 points by default: 40 networks, 5 layouts, 50 lengths", seconds, most=25)
     yield Row("Its peak memory, with both workers", large, "B")
     yield Row("The same over that of 1,000 points", large / small, "x", most=1.25)
+    quick = _sweep(50, "seed=0", "job.evaluator=quick")[0]
+    yield Row("Those 10,000 points on one draw, without contention", quick, most=25)

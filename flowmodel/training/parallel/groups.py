@@ -124,7 +124,7 @@ class Patterns:
         self.outlines: Memo[Any] = Memo(_KEPT_OUTLINES)
 
     def combined(self, stage: "Patterns", whole: "Patterns") -> "Patterns":
-        """Return these patterns of a layer, with a stage's replicas and a whole layout's sends, for a bound."""
+        """Return these patterns with a stage's replicas and a whole layout's sends, for a bound."""
         other = copy.copy(self)
         vars(other).update(replicas=stage.replicas, among_shards=stage.among_shards, pipeline=whole.pipeline)
         other.tied_embeddings, other.outlines = None, Memo(_KEPT_OUTLINES)  # which hold the replicas
