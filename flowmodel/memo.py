@@ -1,15 +1,26 @@
 """A bounded cache whose results keep the warnings that came with them."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from cachetools import FIFOCache
 from cachetools.keys import hashkey
 
 from flowmodel.errors import collected_warnings, warn
 
 T = TypeVar("T")
+
+
+def fingerprint(*arrays: np.ndarray) -> bytes:
+    """Return a digest of the arrays' shapes and contents, to serve as the key of a cache."""
+    digest = hashlib.sha1(usedforsecurity=False)
+    for array in arrays:
+        digest.update(f"{array.shape}{array.dtype.str}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
 
 
 class Memo(Generic[T]):

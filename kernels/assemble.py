@@ -44,29 +44,31 @@ class EntryRuns(NamedTuple):
 
 
 @subroutine(inline=True)
-def _add(matrix: AssembledColumns, after: I32, begin: int, kept: int, link: int, value: float) -> int:
-    """Add an entry to the column that has `begin` to `kept` so far, and return its new end."""
-    row = np.uint32(link)  # unsigned, to spare the test for a negative index
-    fresh = after[row] <= begin  # hard to predict, so nothing branches on it
-    at = kept if fresh else after[row] - 1
-    earlier = matrix.value[at]
-    matrix.link[at], matrix.value[at], after[row] = link, value + (0.0 if fresh else earlier), at + 1
-    return kept + int(fresh)
+def _collect(matrix: AssembledColumns, sums: F64, begin: int, end: int) -> None:
+    """Give those entries the sums of their links, and make the sums zeros again."""
+    link, value = matrix.link, matrix.value
+    for at in range(np.uint32(begin), np.uint32(end)):
+        row = np.uint32(link[at])  # unsigned, to spare the test for a negative index
+        value[at], sums[row] = sums[row], 0.0
 
 
 @kernel
-def merge_repeats(matrix: AssembledColumns, after: I32) -> int:
+def merge_repeats(matrix: AssembledColumns, sums: F64) -> int:
     """Sum each column's entries for one link and drop zeros, in place. Returns how many are left.
 
-    `after` starts as zeros, and keeps the position after each link's latest entry.
+    No entry is negative. `sums` has a zero for each link, and is left so.
     """
-    kept = read = 0
+    link, value, kept, end = matrix.link, matrix.value, 0, 0
     for column in range(len(matrix.start) - 1):
-        begin = kept
-        while read < matrix.start[column + 1]:
-            if matrix.value[read] != 0:
-                kept = _add(matrix, after, begin, kept, matrix.link[read], matrix.value[read])
-            read += 1
+        begin, start, end = kept, end, matrix.start[column + 1]
+        for read in range(np.uint32(start), np.uint32(end)):
+            row, amount = np.uint32(link[read]), value[read]
+            before = sums[row]
+            sums[row] = before + amount
+            if before == 0.0 and amount != 0.0:
+                link[np.uint32(kept)] = row
+                kept += 1
+        _collect(matrix, sums, begin, kept)
         matrix.start[column + 1] = kept
     return kept
 
@@ -92,7 +94,5 @@ def merge_runs(fixed: AssembledColumns, runs: EntryRuns, matrix: AssembledColumn
                 before = sums[row]
                 sums[row] = before + value
                 kept += before == 0.0
-        for at in range(np.uint32(begin), np.uint32(kept)):
-            row = np.uint32(link[at])
-            matrix.value[at], sums[row] = sums[row], 0.0
+        _collect(matrix, sums, begin, kept)
         matrix.start[column + 1] = kept

@@ -26,7 +26,7 @@ STEADY, UNSTEADY, PAUSED = range(3)  # why `fill` returns
 RISING = -1.0  # in place of a level
 UNKNOWN = -1.0  # or of a rate
 WORN = 2.0**-8  # a running sum that has fallen to this share of itself has lost too many digits
-PAGE = 32  # rows
+PAGE = 128  # rows
 SAMPLE = 8  # links, of which the lowest sets the horizon
 
 FLOW = record(level="f8", ceiling="f8", total="f8", first="u4", last="u4")  # of its entries

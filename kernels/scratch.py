@@ -38,3 +38,8 @@ def borrowed_zeros(count: int) -> Iterator[F64]:
         zeros = np.zeros(count)
     yield zeros[:count]
     _spare.append(zeros)
+
+
+def release_zeros() -> None:
+    """Free the arrays that wait to be borrowed, so that their memory can serve other work."""
+    _spare.clear()

@@ -21,11 +21,12 @@ from flowmodel.collectives.nccl.library import Library
 from flowmodel.collectives.pattern import NOTHING, Choice, CollectivePattern
 from flowmodel.collectives.plan import Plan
 from flowmodel.collectives.siblings import equal_rows
+from flowmodel.collectives.solution import SolvedSizes
 from flowmodel.collectives.solved import SolvedChoice
-from flowmodel.collectives.solver import SolvedSizes, Solver, fingerprint
+from flowmodel.collectives.solver import Solver
 from flowmodel.collectives.timing import IDLE, LibraryCosts, TimeModel, time_model
 from flowmodel.errors import InputError, collected_warnings, warn
-from flowmodel.memo import Memo
+from flowmodel.memo import Memo, fingerprint
 
 _KEPT_CHOICES = 64
 _KEPT_COSTS = 100_000  # groups' worth

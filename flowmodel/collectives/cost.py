@@ -12,8 +12,8 @@ from scipy import sparse
 from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.collectives.pattern import NOTHING, Choice
 from flowmodel.collectives.send_sum import SendSum
+from flowmodel.collectives.solution import SolvedPhase
 from flowmodel.collectives.solved import SolvedChoice
-from flowmodel.collectives.solver import SolvedPhase
 from flowmodel.simulation.transfer import LinkBytes, Reroutable
 
 
@@ -134,4 +134,6 @@ def summed_link_bytes(runs: Sequence[tuple[SolvedChoice, Floats]]) -> Floats:
             before = sent.get(id(phase.payload), (None, 0.0))[1]
             sent[id(phase.payload)] = phase.payload, before + phase.size * payload[phase.routed.group]
     products = (matrix @ size for matrix, size in sent.values())
-    return solver.router.link_bytes(reduce(iadd, products) if sent else np.zeros(len(solver.capacity)))
+    return solver.router.link_bytes(
+        reduce(iadd, products) if sent else np.zeros(len(solver.capacity)), in_place=True
+    )

@@ -19,13 +19,13 @@ from flowmodel.collectives.pattern import CollectivePattern, Option
 from flowmodel.collectives.phases import Phase, sends
 from flowmodel.collectives.plan import Plan
 from flowmodel.collectives.siblings import Batches, Groups, batches, check_gpus, whole_numbers
-from flowmodel.collectives.solver import Solver, fingerprint
+from flowmodel.collectives.solver import Solver
 from flowmodel.collectives.uneven import check_matrix, uneven_plans
 from flowmodel.constants import Constants
 from flowmodel.errors import InputError
 from flowmodel.fabric import Fabric
 from flowmodel.faults.section import Faults
-from flowmodel.memo import Memo
+from flowmodel.memo import Memo, fingerprint
 from flowmodel.simulation.network import Network
 from flowmodel.transport import NetworkSpec
 

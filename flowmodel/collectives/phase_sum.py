@@ -18,9 +18,7 @@ from flowmodel.fabric import SCALE_OUT, Router
 from flowmodel.fabric.paths.router import Leg
 from flowmodel.memo import Memo
 from flowmodel.simulation.pruning import joined, side_by_side, used_by_several
-from flowmodel.transport import ShapedTraffic
 
-MAX_KEPT_TRANSFERS = 2**22  # in all the phases of a pattern
 _ENTRIES_ADDED_AT_ONCE = 2**21
 _KEPT_ENDS_A_GPU = 16  # entries
 
@@ -143,8 +141,8 @@ class PhaseSum:
         self._terms = [(matrix, np.arange(count), np.ones(count))]
         return matrix
 
-    def columns(self, seconds: Floats, mean_latency: Floats) -> tuple[Routed, ShapedTraffic]:
-        """Return the sum, for groups that take so many seconds for a byte of size when they are alone."""
+    def columns(self, seconds: Floats, mean_latency: Floats) -> tuple[Routed, Floats]:
+        """Return the sum and its limits, for groups that alone take so many seconds for a byte of size."""
         while self._ends:
             ends, scale = self._ends.popitem()[1]
             self._add(ends.rest, ends.binding.group, scale)
@@ -158,4 +156,4 @@ class PhaseSum:
         )
         matrix = self._sum()
         routed = Routed(matrix, weight, np.arange(len(seconds)), self._latency, mean_latency, in_flight)
-        return routed, ShapedTraffic(matrix, weight, limit, np.zeros(len(seconds)))
+        return routed, limit

@@ -15,7 +15,7 @@ from flowmodel.fabric import SCALE_OUT, SCALE_UP, Fabric
 from flowmodel.fabric.analysis.grid import Dimensions, dimensions_of, grid_places, is_switchless
 from flowmodel.fabric.arrays import NIC
 from flowmodel.fabric.geometry import Geometry
-from flowmodel.memo import Memo
+from flowmodel.memo import Memo, fingerprint
 
 Groups = Ints | Sequence[Sequence[int]] | Sequence[Ints]
 Batches = list[tuple[Ints, Ints]]  # for each group size: the groups' numbers, and their GPUs by rank
@@ -74,6 +74,7 @@ class Hardware:
 
     def __init__(self, fabric: Fabric) -> None:
         self.fabric = fabric
+        fabric.prepare_subnets()
         self.domain_size = np.bincount(fabric.gpu_domain)
         damaged = 0 in (fabric.node.switch_links or ())  # a GPU that is off the switch is an island
         self.linked = damaged or bool(self.domain_size.max() >= np.bincount(fabric.gpu_node).max())
@@ -112,7 +113,7 @@ class Hardware:
 
     def siblings(self, groups: Batches, channels: int | None, servers: int) -> Iterator[Siblings]:
         """Sort the groups of two ranks or more into kinds that lie alike on the hardware."""
-        key = channels, servers, *((numbers.tobytes(), gpus.tobytes()) for numbers, gpus in groups)
+        key = channels, servers, *(fingerprint(*batch) for batch in groups)
         return iter(self._sorted.get(key, lambda: list(self._siblings(groups, channels, servers))))
 
     def _siblings(self, groups: Batches, channels: int | None, servers: int) -> Iterator[Siblings]:
@@ -127,22 +128,22 @@ class Hardware:
         if len(gpus) == 1:
             return [np.zeros(1, np.int64)]
         island, port = self.island[gpus], self._port(gpus)
-        traits = [
-            np.zeros((len(gpus), 1), np.int64),
-            *self._shape[0].signatures(self.fabric.gpu_node[gpus]),
-        ]
+        traits = self._shape[0].signatures(self.fabric.gpu_node[gpus])
         if not all(map(_shifted, (gpus, island, port))):
-            island = first_alike(island)
-            rank = island * self.fabric.gpus + gpus
-            order = rank[:, :1] > rank[:, 1:] if gpus.shape[1] == 2 else np.argsort(rank, axis=1)
-            traits += [island, first_alike(port), order.astype(np.int64, copy=False)]
+            if gpus.shape[1] == 2:  # sends, of which there may be a million
+                apart, turned = island[:, :1] != island[:, 1:], gpus[:, :1] > gpus[:, 1:]
+                traits += [apart, port[:, :1] != port[:, 1:], turned & ~apart]
+            else:
+                island = first_alike(island)
+                traits += [island, first_alike(port), np.argsort(island * self.fabric.gpus + gpus, axis=1)]
         if self.fabric.other_nodes:
             traits.append(self.fabric.gpu_type[gpus])
         if self._tiered:
             traits.append(first_alike(self.fabric.gpu_switch[gpus]))
         if self.meshed:
             traits.append(gpus - np.unique(self.island, return_index=True)[1][self.island[gpus]])
-        return equal_rows(np.hstack(traits))
+        traits = [each for each in traits if (each != each[0]).any()]
+        return equal_rows(np.hstack(traits)) if traits else [np.arange(len(gpus))]
 
     def _port(self, gpus: Ints) -> Ints:
         nics = self.fabric.gpu_nics
@@ -223,8 +224,6 @@ def _shifted(values: Ints) -> bool:
 
 def first_alike(values: Ints) -> Ints:
     """Return, for each entry, the first column of its row that holds the same value."""
-    if values.shape[1] == 2:  # sends, of which there may be a million
-        return np.column_stack([np.zeros(len(values), np.int64), values[:, 0] != values[:, 1]])
     order = np.argsort(values, axis=1, kind="stable")
     ordered = np.take_along_axis(values, order, axis=1)
     fresh = np.ones(values.shape, bool)

@@ -9,13 +9,15 @@ import numpy as np
 
 from flowmodel.arrays import Floats, Ints
 from flowmodel.collectives.pattern import Choice
-from flowmodel.collectives.solver import Solution, Solver
+from flowmodel.collectives.solution import Solution
+from flowmodel.collectives.solver import Solver
 from flowmodel.collectives.timing import LibraryCosts, TimeModel, time_model, undominated
 from flowmodel.memo import Memo
 
 T = TypeVar("T")
 
 _KEPT = 64
+_GROUPS_AT_ONCE = 2**16
 
 
 class ByteColumns(NamedTuple):
@@ -91,10 +93,18 @@ class SolvedChoice:
     def slowest(self, size: float, parts: int) -> list[float]:
         """Return the seconds of the slowest group in each of so many equal runs, without any array."""
         if parts not in self._slowest:
-            table = np.empty((len(self.chosen), len(self.model)))
-            for column, values in zip(table.T, self.model, strict=True):
-                column[:] = values
-            each = [tuple(undominated(part)) for part in table.reshape(parts, -1, len(self.model))]
+            groups, each = len(self.chosen) // parts, list[tuple[TimeModel, ...]]()
+            at_once = max(1, min(parts, _GROUPS_AT_ONCE // max(groups, 1)))
+            for first in range(0, parts, at_once):
+                count = min(at_once, parts - first)
+                table = np.empty((len(self.model), count * groups))
+                for row, values in zip(table, self.model, strict=True):
+                    row[:] = (
+                        values[first * groups : (first + count) * groups] if np.size(values) > 1 else values
+                    )
+                each += [
+                    tuple(undominated(part.T)) for part in table.reshape(len(table), count, -1).swapaxes(0, 1)
+                ]
             distinct = {models: place for place, models in enumerate(dict.fromkeys(each))}
             self._slowest[parts] = list(distinct), [distinct[models] for models in each]
         kinds, which = self._slowest[parts]

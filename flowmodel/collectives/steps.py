@@ -48,8 +48,8 @@ class Step(NamedTuple):
         """Return the step of a piece's groups alone, which it numbers from 0."""
         parts, names = [], []
         for part, name in zip(self.parts, self.names, strict=True):
-            rows = np.flatnonzero((part.numbers >= piece.low) & (part.numbers < piece.high))
-            if len(rows):
+            rows = slice(*np.searchsorted(part.numbers, piece[:2]))  # which rise
+            if rows.start < rows.stop:
                 parts.append(part._replace(numbers=part.numbers[rows] - piece.low, gpus=part.gpus[rows]))
                 names.append(name + repr(piece).encode())
         return Step(parts, names, self.stepped, self.load[piece.low : piece.high])

@@ -15,8 +15,8 @@ from flowmodel.collectives.columns import Routed
 from flowmodel.collectives.communication import Communication
 from flowmodel.collectives.network import CollectiveNetwork
 from flowmodel.collectives.pattern import Choice
+from flowmodel.collectives.solution import Solution, SolvedPhase
 from flowmodel.collectives.solved import SolvedChoice
-from flowmodel.collectives.solver import Solution, SolvedPhase
 from flowmodel.collectives.timing import LibraryCosts
 from flowmodel.errors import InputError, UnreachableError
 from flowmodel.fabric import HOST, SCALE_OUT, SCALE_UP, Fabric, RouteRequest

@@ -13,6 +13,7 @@ from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.fabric.geometry import Geometry
 from flowmodel.fabric.inventory import Inventory
 from flowmodel.fabric.node import Node
+from flowmodel.kernels.threads import ordered_map
 from flowmodel.routing.graph import Cabling, islands
 from flowmodel.routing.subnet import Subnet
 from flowmodel.spec import shipped
@@ -21,6 +22,7 @@ SCALE_UP, HOST, SCALE_OUT = range(3)
 NETWORK_NAMES = ("scale_up", "host", "scale_out")
 GPU, NIC, SWITCH, SCALE_UP_SWITCH, PCIE_SWITCH, CPU, MEMORY = range(7)
 KIND_NAMES = ("gpu", "nic", "switch", "scale_up_switch", "pcie_switch", "cpu", "memory")
+_LINKS_WORTH_THREADS = 2**20
 _TECHNOLOGIES = shipped("technologies.toml")
 
 
@@ -126,6 +128,11 @@ class FabricArrays:
         return self.tail.reshape(-1, 2)[:, ::-1].ravel()
 
     @cached_property
+    def tier_runs(self) -> Ints:
+        """The first link of each run of links that are in one tier."""
+        return np.flatnonzero(np.append(len(self.tier) > 0, self.tier[1:] != self.tier[:-1]))
+
+    @cached_property
     def part(self) -> Ints:
         """For each vertex, its index in `parts`."""
         return np.repeat(np.arange(len(self.parts), dtype=np.int32), [parts.size for parts in self.parts])
@@ -211,6 +218,12 @@ class FabricArrays:
     @cached_property
     def _subnets(self) -> dict[int | None, Subnet]:
         return {}
+
+    def prepare_subnets(self) -> None:
+        """Make a large fabric's three networks ready at once, on threads. A small one's can wait."""
+        if len(self.tail) > _LINKS_WORTH_THREADS:
+            _ = self._subnets, self.healthy._subnets  # or each thread might make its own
+            list(ordered_map(self.subnet, (HOST, SCALE_OUT, SCALE_UP)))
 
     def subnet(self, network: int | None) -> Subnet:
         """Return one network, ready for routing. None gives all as one, in which every vertex forwards."""

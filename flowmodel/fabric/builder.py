@@ -111,19 +111,22 @@ class FabricBuilder:
             self._cables.append((*arrays, np.broadcast_to(number, arrays[0].shape)))
 
     def _gathered(self, field: int, dtype: DTypeLike, ways: int = 1) -> np.ndarray:
-        """One field of all the cables, once for each or, with two `ways`, for each of their links."""
+        """One field of all the cables, once for each or, with two `ways`, for each of their links.
+
+        A cable's second link has the other end as its tail.
+        """
         values, start = np.empty((self._count, ways), dtype), 0
         for batch in self._cables:
-            given = batch[field]
             for way in range(ways):
+                given = batch[field or way]
                 values[start : start + given.size].reshape(*given.shape, ways)[..., way] = given
             start += given.size
         return values.ravel()
 
     def arrays(self) -> FabricArrays:
         """Return the finished arrays, after checking that every switch has ports for its cables."""
-        a, b, rate, latency, medium, length, network, tier = (
-            partial(self._gathered, field) for field in range(8)
+        rate, latency, medium, length, network, tier = (
+            partial(self._gathered, field) for field in range(2, 8)
         )
         forwards = np.repeat(
             [parts.kind > NIC for parts in self._parts], [parts.size for parts in self._parts]
@@ -157,7 +160,7 @@ class FabricBuilder:
             geometry=Geometry(),
             parts=tuple(self._parts),
             tier_names=tuple(self._tiers),
-            tail=np.column_stack([a(np.int32), b(np.int32)]).ravel(),
+            tail=self._gathered(0, np.int32, 2),
             capacity=capacity,
             latency=seconds,
             timed=timed,

@@ -1,6 +1,6 @@
 """Building the sparse matrix of links by columns from the entries that routing produces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from flowmodel.kernels.dtypes import I64
 from flowmodel.kernels.scratch import borrowed_zeros
 from flowmodel.kernels.threads import ordered_map
 from flowmodel.kernels.traffic import MatrixEntries
-from flowmodel.routing.batches import cuts, within_limit
+from flowmodel.routing.batches import MAX_ENTRIES, cuts, within_limit
 from flowmodel.routing.hashing import scramble, sums_by
 from flowmodel.routing.scheme import HashedPaths
 
@@ -36,7 +36,9 @@ def assemble(parts: list[MatrixEntries], links: int, columns: int) -> sparse.csc
     cursor = np.cumsum(counting.start, out=matrix.start).copy()
     for part in parts:
         sort_into_columns(part, cursor, matrix)
-    return _trimmed(matrix, merge_repeats(matrix, np.zeros(links, np.int32)), links)
+    with borrowed_zeros(links) as sums:
+        kept = merge_repeats(matrix, sums)
+    return _trimmed(matrix, kept, links)
 
 
 def hashed_matrices(
@@ -92,6 +94,23 @@ def hashed_matrices(
         return _trimmed(matrix, matrix.start[-1], links), latency
 
     return draw
+
+
+def stacked(blocks: Iterator[sparse.csc_array], room: Callable[[sparse.csc_array], int]) -> sparse.csc_array:
+    """Return the blocks side by side, holding one at a time. `room` guesses their entries from the first."""
+    block: sparse.csc_array | None = next(blocks)
+    assert block is not None
+    links, matrix, starts, used = block.shape[0], _room(0, min(room(block), MAX_ENTRIES)), [], 0
+    while block is not None:
+        end = within_limit(used + block.nnz)
+        if end > len(matrix.link):
+            larger = _room(0, min(2 * end, MAX_ENTRIES))
+            larger.link[:used], larger.value[:used] = matrix.link[:used], matrix.value[:used]
+            matrix = larger
+        matrix.link[used:end], matrix.value[used:end] = block.indices, block.data
+        starts.append(block.indptr[:-1] + used)
+        block, used = next(blocks, None), end
+    return _trimmed(matrix._replace(start=np.concatenate([*starts, [used]], dtype=np.int32)), used, links)
 
 
 def _arrays(matrix: sparse.csc_array) -> AssembledColumns:

@@ -94,11 +94,18 @@ class Subnet:
             np.minimum.at(switch, self.vertices[near[terminal]], far[terminal])
         return places_within(switch), np.argsort(np.argsort(switch, kind="stable"))
 
+    @cached_property
+    def bundled_links(self) -> tuple[Ints, Ints]:
+        """The links of the core, and for each the one that has its bundle's entries."""
+        members, stand_in = (
+            np.column_stack([link, link ^ 1]).ravel() for link in (self.core.link, self._bundled[1])
+        )
+        return members, stand_in
+
     def stand_ins(self, links: int) -> Ints:
         """For each of the fabric's links, the one that has its bundle's entries."""
         stand_in = np.arange(links, dtype=np.int32)
-        stand_in[self.core.link] = self._bundled[1]
-        stand_in[self.core.link ^ 1] = self._bundled[1] ^ 1
+        stand_in[self.bundled_links[0]] = self.bundled_links[1]
         return stand_in
 
     def context(self, policy: RoutingPolicy) -> Context:

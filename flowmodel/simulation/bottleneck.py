@@ -16,6 +16,7 @@ RELIEF = 1.1
 LATENCY = "latency"
 NOTHING = "none"
 TIED = 0.98  # tiers this near the fullest must be relieved with it
+_LINKS_AT_ONCE = 2**17
 _CLEARLY = 1.001  # by which a later resource must beat an earlier, simpler one
 _TOGETHER = 1.1  # by which several tiers must beat the best of them alone, to be named together
 
@@ -30,19 +31,25 @@ def link_resources(fabric: Fabric) -> dict[str, list[int]]:
 
 def over_tiers(combine: np.ufunc, fabric: Fabric, by_link: Floats) -> Floats:
     """Return each tier's sum or maximum of its links' values. A tier's links come in long runs."""
-    found, first = np.zeros(len(fabric.tier_names)), np.flatnonzero(fabric.tier[1:] != fabric.tier[:-1]) + 1
+    found, first = np.zeros(len(fabric.tier_names)), fabric.tier_runs
     if len(by_link):
-        first = np.append(0, first)
         combine.at(found, fabric.tier[first], combine.reduceat(by_link, first))
     return found
 
 
 def tier_fullness(network: Network, link_bytes: Floats) -> Floats:
     """Return, for each tier, the busy time of its fullest link over that of the fullest of all."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        busy_s = link_bytes / network.capacity
-    busy_s[network.capacity == 0] = 0.0
-    fullest = over_tiers(np.maximum, network.fabric, busy_s)
+    fabric, fullest = network.fabric, np.zeros(len(network.fabric.tier_names))
+    for low in range(0, len(link_bytes), _LINKS_AT_ONCE):
+        own = slice(low, low + _LINKS_AT_ONCE)
+        carried, capacity = link_bytes[own], network.capacity[own]
+        if carried.any():
+            with np.errstate(divide="ignore", invalid="ignore"):
+                busy_s = carried / capacity
+            busy_s[capacity == 0] = 0.0
+            runs = fabric.tier_runs[slice(*np.searchsorted(fabric.tier_runs, (low + 1, own.stop)))]
+            first = np.append(low, runs)
+            np.maximum.at(fullest, fabric.tier[first], np.maximum.reduceat(busy_s, first - low))
     return fullest / (fullest.max(initial=0.0) or 1.0)
 
 

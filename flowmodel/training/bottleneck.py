@@ -9,8 +9,8 @@ import numpy as np
 
 from flowmodel.arrays import Floats
 from flowmodel.collectives import CollectiveNetwork, Cost
+from flowmodel.collectives.solution import Solution
 from flowmodel.collectives.solved import SolvedChoice
-from flowmodel.collectives.solver import Solution
 from flowmodel.constants import Constants, definitions
 from flowmodel.fabric.gpu import Gpu
 from flowmodel.kernels.schedule import OFFLOAD, SYNC

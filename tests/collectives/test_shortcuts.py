@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowmodel as fm
-from flowmodel.collectives import CollectiveNetwork, repeats, solver, steps, uneven
+from flowmodel.collectives import CollectiveNetwork, large, repeats, steps, uneven
 from flowmodel.collectives.method import Method
 from flowmodel.collectives.send_sum import SendSum
 from flowmodel.fabric.paths import joining
@@ -140,7 +140,7 @@ def test_summed_phases_take_the_same_time_and_links(algorithm, groups, faults, r
         return plan.apart(1 if faults else 2).cost(1e9 * np.arange(1, len(groups) + 1))
 
     kept = cost()
-    monkeypatch.setattr(solver, "MAX_KEPT_TRANSFERS", 0)
+    monkeypatch.setattr(large, "MAX_KEPT_TRANSFERS", 0)
     with pytest.warns(fm.FlowmodelWarning, match="mean load"):
         summed = cost()
     np.testing.assert_allclose(summed.seconds, kept.seconds, rtol=1e-9)
@@ -160,7 +160,7 @@ def test_summed_sends_keep_their_times_and_give_their_columns_again(routing, tra
         return network_on(fabric, routing).plan_sends(src, dst).apart(6).cost(1e8)
 
     kept = cost()
-    monkeypatch.setattr(solver, "MAX_KEPT_SENDS", 0)
+    monkeypatch.setattr(large, "MAX_KEPT_SENDS", 0)
     monkeypatch.setattr(steps, "TRANSFERS_A_PIECE", transfers)
     summed = cost()
     np.testing.assert_allclose(summed.seconds, kept.seconds, rtol=1e-9)
@@ -189,10 +189,10 @@ def test_summed_sends_give_a_contended_step_the_same_time(evaluator, costly, mon
     }
     monkeypatch.setattr(auto, "COSTLY_ENTRIES", costly)
     kept, made = fm.run(scenario).summary, []
-    monkeypatch.setattr(solver, "MAX_KEPT_SENDS", 0)
+    monkeypatch.setattr(large, "MAX_KEPT_SENDS", 0)
     monkeypatch.setattr(steps, "TRANSFERS_A_PIECE", 1)
     monkeypatch.setattr(pruning, "_LINKS_AT_ONCE", 50)
-    monkeypatch.setattr(solver, "SendSum", lambda *args: made.append(SendSum(*args)) or made[-1])
+    monkeypatch.setattr(large, "SendSum", lambda *args: made.append(SendSum(*args)) or made[-1])
     for key, value in fm.run(scenario).summary.items():
         assert value == (pytest.approx(kept[key], rel=1e-9) if isinstance(value, float) else kept[key])
     assert made

@@ -26,8 +26,8 @@ class Dimensions(NamedTuple):
 
 def is_switchless(fabric: FabricArrays) -> bool:
     """Tell whether the scale-out network has cables, and all of them join a node to a node."""
-    ends = fabric.kind[fabric.tail[fabric.network == SCALE_OUT]]
-    return bool(len(ends) and (ends <= NIC).all())
+    ends = fabric.tail[fabric.network == SCALE_OUT]
+    return bool(len(ends) and fabric.kind[ends.max()] <= NIC and (fabric.kind[ends] <= NIC).all())
 
 
 def grid_places(fabric: FabricArrays) -> Ints | None:

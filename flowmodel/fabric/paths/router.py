@@ -207,10 +207,14 @@ class Router:
             sparse.csc_array((load[links], links, [0, len(links)]), shape=(len(load), 1)), worst[used], used
         )
 
-    def link_bytes(self, carried: Floats) -> Floats:
+    def link_bytes(self, carried: Floats, in_place: bool = False) -> Floats:
         """Return per-link values from the matrix, copied to the other links of each bundle."""
-        stand_in = self._segments.stand_in
-        return carried if stand_in is None else carried[stand_in]
+        if not self._segments.policy.scheme.bundled:
+            return carried
+        members, stand_in = self.fabric.subnet(SCALE_OUT).bundled_links
+        copied = carried if in_place else carried[: len(self.fabric.tail)].copy()
+        copied[members] = carried[stand_in]
+        return copied
 
     def stand_ins(self, links: Ints) -> Ints:
         """Return the links that hold the matrix entries for these links' bundles."""

@@ -120,11 +120,8 @@ class SegmentRouter:
 
     def begin_at_gates(self, flat: FlatRequest) -> PartialRoutes:
         """As `begin`, with no entries or latency, for transfers that go by their GPUs' one NIC each."""
-        flows, nic, subnet = (
-            flat.flows,
-            self.arrays.gpu_nics[:, 0].astype(np.int32),
-            self.arrays.subnet(SCALE_OUT),
-        )
+        flows, subnet = flat.flows, self.arrays.subnet(SCALE_OUT)
+        nic = self.arrays.gpu_nics[:, 0].astype(np.int32, copy=False)
         between_nics, count = flows._replace(src=nic.take(flows.src), dst=nic.take(flows.dst)), len(flows.src)
         crossing = subnet.crossing(between_nics)
         fixed, some = (
@@ -163,7 +160,7 @@ class SegmentRouter:
         fixed, policy = partial.fixed, partial.policy
         if not len(partial.lane):
             return fixed
-        parts = partial.parts._replace(key=self.keys_of(partial))
+        parts = partial.parts if policy.scheme.bundled else partial.parts._replace(key=self.keys_of(partial))
         paths = policy.scheme.route(*self.arrays.subnet(SCALE_OUT).in_core(parts, policy))
         return RoutedFlows(fixed.entries + paths.entries, partial.total_latency(paths.latency), fixed.network)
 
