@@ -18,7 +18,7 @@ from flowmodel.collectives.nccl.tuning import BUFFER_BYTES
 from flowmodel.collectives.phase_sum import PhaseRouter, PhaseSum
 from flowmodel.collectives.send_sum import SendSum
 from flowmodel.collectives.solution import SolvedPhase
-from flowmodel.collectives.steps import Piece, Step, Totals, pieces
+from flowmodel.collectives.steps import PatternStep, Piece, Totals, pieces
 from flowmodel.errors import collected_warnings, warn
 from flowmodel.fabric import Router
 from flowmodel.kernels.scratch import release_zeros
@@ -80,7 +80,7 @@ class LargeSolver:
         self._divisible = bool(scheme.hashed or scheme.bundled) and not scheme.load_aware
 
     def solve(
-        self, steps: list[Step], sends: bool, totals: Totals, apart: int
+        self, steps: list[PatternStep], sends: bool, totals: Totals, apart: int
     ) -> tuple[SolvedPhase, float] | None:
         """Fill in the totals, and return one phase and the buffer that it needs. None if it is small."""
         if not steps or any(step.stepped for step in steps):
@@ -92,7 +92,7 @@ class LargeSolver:
             return self._sum_sends(steps[0], totals, apart)
         return None
 
-    def _are_many(self, sends: Step, apart: int) -> bool:
+    def _are_many(self, sends: PatternStep, apart: int) -> bool:
         groups = len(sends.load)
         if groups <= MAX_KEPT_SENDS or apart == 1 or groups % apart or not self._divisible:
             return False
@@ -100,7 +100,7 @@ class LargeSolver:
             return False
         return not self._router.scheme.bundled or self._probe(sends, _PROBES).max() <= _NARROW
 
-    def _sum_phases(self, steps: list[Step], totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
+    def _sum_phases(self, steps: list[PatternStep], totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
         seconds, router, capacity = np.zeros(len(steps[0].load)), self._phase_router, self._transport.capacity
 
         def run(piece: Piece) -> tuple[sparse.csc_array, _Columns]:
@@ -120,10 +120,10 @@ class LargeSolver:
         matrix, found = self._in_pieces(run, self._pieces(steps[0], apart))
         return _as_phase(found, totals, seconds).with_matrix(matrix), max(each.buffer for each in found)
 
-    def _sum_sends(self, step: Step, totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
+    def _sum_sends(self, step: PatternStep, totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
         seconds, cuts, router = np.zeros(len(step.load)), self._pieces(step, apart), self._router
 
-        def route(own: Step) -> Routed:
+        def route(own: PatternStep) -> Routed:
             return prepare(router, own.parts, len(own.load), False)(router)
 
         def run(piece: Piece) -> tuple[sparse.csc_array, _Columns]:
@@ -143,7 +143,7 @@ class LargeSolver:
         part = np.floor_divide(phase.routed.group, len(seconds) // apart, dtype=np.int32)
         return phase._replace(summed=SendSum(sums, part, entries, blocks)), max(each.buffer for each in found)
 
-    def _run(self, step: Step, routed: Routed, totals: Totals, apart: int) -> Floats:
+    def _run(self, step: PatternStep, routed: Routed, totals: Totals, apart: int) -> Floats:
         """Add a phase to the totals, and return each group's seconds for a byte of its size."""
         (scale, amount), limit = step.sizes(), window_rates(routed, self._buffer)
         offer, network = (
@@ -154,13 +154,13 @@ class LargeSolver:
         totals.add(step, each, routed, offer)
         return np.asarray(each.max(axis=0))
 
-    def _pieces(self, step: Step, apart: int) -> list[Piece]:
+    def _pieces(self, step: PatternStep, apart: int) -> list[Piece]:
         cuts = pieces(len(step.load), apart, transfer_count(step.parts) if self._divisible else 1)
         if len(cuts) > 1:
             self._probe(step, 1)  # builds the fabric's graphs, which each thread would do for itself
         return cuts
 
-    def _probe(self, step: Step, groups: int) -> Ints:
+    def _probe(self, step: PatternStep, groups: int) -> Ints:
         """Route about so many groups of each plan, and return the entries of their columns."""
         rows = [slice(None, None, -(-len(part.gpus) // groups)) for part in step.parts]
         few = [

@@ -20,7 +20,7 @@ from flowmodel.collectives.plan import Plan
 from flowmodel.collectives.repeats import NodeCables, Repeats, node_cables, worth_comparing
 from flowmodel.collectives.siblings import Hardware
 from flowmodel.collectives.solution import Solution, SolvedPhase, SolvedSizes
-from flowmodel.collectives.steps import Step, Totals
+from flowmodel.collectives.steps import PatternStep, Totals
 from flowmodel.fabric import SCALE_OUT, Router
 from flowmodel.memo import Memo, fingerprint
 from flowmodel.routing.scheme import Scheme
@@ -51,12 +51,14 @@ def _link_latency(plan: Plan, mean: Floats, worst: Floats) -> Floats:
     return np.array([np.maximum(remote * mean[1], longest * bool(remote)), longest, way])
 
 
-def _steps(plans: list[Plan], members: list[tuple[Ints, Ints]], load: Floats) -> Iterator[Step]:
+def _steps(plans: list[Plan], members: list[tuple[Ints, Ints]], load: Floats) -> Iterator[PatternStep]:
     names = [fingerprint(*pair) for pair in members]
     for index in range(max((len(plan.phases) for plan in plans), default=0)):
         running = [i for i, plan in enumerate(plans) if index < len(plan.phases)]
         parts = [SiblingPhase(plans[i].phases[index], *members[i], *_channels(plans[i])) for i in running]
-        yield Step(parts, [names[i] for i in running], any(plans[i].approximate for i in running), load)
+        yield PatternStep(
+            parts, [names[i] for i in running], any(plans[i].approximate for i in running), load
+        )
 
 
 class _Prepared(NamedTuple):
@@ -149,7 +151,7 @@ class Solver:
             latency[:, numbers] = _link_latency(plan, totals.mean[:, numbers], totals.worst[numbers])
         return Solution(tuple(stages), totals.busy, latency, totals.queue, buffer)
 
-    def _stage(self, step: Step, totals: Totals, tolerant: bool, apart: int) -> SolvedPhase:
+    def _stage(self, step: PatternStep, totals: Totals, tolerant: bool, apart: int) -> SolvedPhase:
         parts, names, stepped, load = step
         (scale, amount), groups = step.sizes(), len(load)
         own = ((name, part.phase.digest, *part[3:]) for name, part in zip(names, parts, strict=True))

@@ -28,7 +28,7 @@ def pieces(groups: int, parts: int, transfers: int) -> list[Piece]:
     return [Piece(low * groups // parts, high * groups // parts, high - low) for low, high in bounds]
 
 
-class Step(NamedTuple):
+class PatternStep(NamedTuple):
     """One phase of all the plans that run. `names` tell their groups, and `load` has each group's size."""
 
     parts: list[SiblingPhase]
@@ -44,7 +44,7 @@ class Step(NamedTuple):
         amount = scale * self.load
         return scale, amount / (amount.max() or 1.0)
 
-    def within(self, piece: Piece) -> "Step":
+    def within(self, piece: Piece) -> "PatternStep":
         """Return the step of a piece's groups alone, which it numbers from 0."""
         parts, names = [], []
         for part, name in zip(self.parts, self.names, strict=True):
@@ -52,7 +52,7 @@ class Step(NamedTuple):
             if rows.start < rows.stop:
                 parts.append(part._replace(numbers=part.numbers[rows] - piece.low, gpus=part.gpus[rows]))
                 names.append(name + repr(piece).encode())
-        return Step(parts, names, self.stepped, self.load[piece.low : piece.high])
+        return PatternStep(parts, names, self.stepped, self.load[piece.low : piece.high])
 
 
 class Totals:
@@ -68,7 +68,7 @@ class Totals:
         vars(view).update({name: array[..., piece.low : piece.high] for name, array in vars(self).items()})
         return view
 
-    def add(self, step: Step, each: Floats, routed: Routed, offer: ShapedTraffic) -> None:
+    def add(self, step: PatternStep, each: Floats, routed: Routed, offer: ShapedTraffic) -> None:
         """Add a phase in which each network is busy for so many seconds a byte."""
         mean, steps = self.mean, np.zeros(len(self.worst))
         self.busy += (

@@ -13,7 +13,7 @@ from flowmodel.kernels import schedule as walker
 from flowmodel.memo import Memo
 from flowmodel.simulation.pruning import column_max
 from flowmodel.training.evaluators.quick import any_overlap
-from flowmodel.training.evaluators.shared_links import Kind, SharedLinks
+from flowmodel.training.evaluators.shared_links import ExchangeKind, SharedLinks
 from flowmodel.training.task_graph import TaskGraph
 
 MAX_SPANS = 2_000_000  # of exchanges that can meet, for their times to be compared
@@ -58,7 +58,7 @@ class Rivalry:
     def __init__(self, graph: TaskGraph, network: CollectiveNetwork) -> None:
         self.graph, self.network, self.counts = graph, network, graph.exchange_counts()
         self._shared = network.kept(Rivalry, lambda: Memo[Any](_KEPT_ENTRIES, _entries))
-        self._blocking, self._kinds = blocking_streams(graph), dict[int, Kind]()
+        self._blocking, self._kinds = blocking_streams(graph), dict[int, ExchangeKind]()
         self.sizes, self.kind = np.zeros(len(self.counts)), np.zeros(len(self.counts), np.int64)
         started = self.counts.any(axis=1).tolist()
         sent = [number for number, (_, size) in enumerate(graph.exchanges) if started[number] and size]
@@ -124,7 +124,7 @@ class Rivalry:
         streams = {self.graph.exchanges[number].pattern.stream for number in exchanges}
         return len(streams) > 1 and not all(self._blocking[stream] for stream in streams)
 
-    def _uses_scale_up(self, kind: Kind) -> bool:
+    def _uses_scale_up(self, kind: ExchangeKind) -> bool:
         def find() -> bool:
             scale_up = (self.network.fabric.network == SCALE_UP).astype(float)
             phases = self.links.phases[self.links.kinds.index(kind)]
@@ -136,7 +136,7 @@ class Rivalry:
         for number in exchanges:
             exchange = self.graph.exchanges[number]
             cost, pattern = exchange.cost(), exchange.pattern
-            self._kinds[number] = Kind(pattern.stream, pattern.stages, cost.solved)
+            self._kinds[number] = ExchangeKind(pattern.stream, pattern.stages, cost.solved)
             self.sizes[number] = exchange.size * cost.share
         kinds = tuple(sorted(dict.fromkeys(self._kinds.values()), key=lambda kind: kind.stream))
         for number, kind in self._kinds.items():

@@ -14,7 +14,7 @@ from flowmodel.simulation.pruning import column_max, sharing_rows, used_by_sever
 BlockKey = tuple[int, int]  # a stream, and the identity of a matrix
 
 
-class Kind(NamedTuple):
+class ExchangeKind(NamedTuple):
     """Exchanges that differ only in size. Their groups are split evenly over the first `stages`."""
 
     stream: int
@@ -69,7 +69,7 @@ class SharedLinks:
     nothing that is found here.
     """
 
-    def __init__(self, kinds: Sequence[Kind], stages: int, blocking: Bools, capacity: Floats) -> None:
+    def __init__(self, kinds: Sequence[ExchangeKind], stages: int, blocking: Bools, capacity: Floats) -> None:
         self.kinds, self.stages, self.capacity, self._blocking = kinds, stages, capacity, blocking
         self.phases = [_byte_phases(kind, summed=True) for kind in kinds]
         self.blocks = {phase.block: phase for phases in self.phases for phase in phases}
@@ -162,7 +162,7 @@ class SharedLinks:
         return found
 
 
-def _byte_phases(kind: Kind, summed: bool) -> list[BytePhase]:
+def _byte_phases(kind: ExchangeKind, summed: bool) -> list[BytePhase]:
     """With `summed`, sends that are kept as each stage's sum stay so, if a stage's are all alike."""
     stream, stages, solved = kind
     found = []
