@@ -134,7 +134,7 @@ def add_flows(s: EngineState, c: InputColumns, chosen: Indices, capacity: F64, s
         flow.level, flow.ceiling, flow.bottleneck = 0.0, 0.0, NONE
         flow.phase, flow.changed, flow.stays = WAITING, False, False
         terms.weight, terms.limit, terms.start, terms.finish = c.weight[j], c.limit[j], c.start[j], np.inf
-        terms.batch, terms.unfinished = f, 1
+        terms.batch, terms.unfinished, terms.guess = f, 1, 0.0
         progress.pace, progress.since = 0.0, terms.start
         progress.left = progress.total = c.size[j] / terms.weight
         flow.follows = i > 0 and s.terms[f - 1].start <= terms.start

@@ -27,7 +27,7 @@ ROUNDING = 2.0**-50
 MAX_REPAIRS = 2**31  # links record them in 32 bits
 WIDE = 200  # entries of a flow
 OVERSHOOT = 1.0 + 2.0**-10
-FEW = 16  # a link of so few members cannot be overloaded enough to spoil its running `spare`
+FEW = 128  # a link of so few members cannot be overloaded enough to spoil its running `spare`
 
 
 @subroutine(inline=True)
@@ -109,7 +109,10 @@ def begin_repair(s: EngineState) -> None:
 
 @subroutine(inline=True)
 def attach(s: EngineState, f: int) -> None:
-    """Put a flow on its links, at the lowest level among them: the best guess there is."""
+    """Put a flow on its links, at the lowest level among them, or as it last ended if that is lower.
+
+    Those are only guesses. A link that is given a flow to hold is queued, and so puts its level right.
+    """
     flow, terms = s.flows[f], s.terms[f]
     ceiling, level, holder, demand = terms.limit / terms.weight, np.inf, NONE, 0.0
     for e in range(flow.first, flow.last):
@@ -121,6 +124,12 @@ def attach(s: EngineState, f: int) -> None:
         if link.level < level:
             level, holder, demand = link.level, entry.link, entry.demand
     flow.level, flow.ceiling, flow.bottleneck = 0.0, ceiling, NONE
+    if 0.0 < terms.guess * TIE < min(level, ceiling) and not s.links[terms.hub].held:
+        level, holder = terms.guess, terms.hub
+        s.links[holder].level = level
+        _enqueue(s, holder, level)
+        for e in range(flow.first, flow.last):
+            demand = s.entries[e].demand if s.entries[e].link == holder else demand
     if level < ceiling:
         flow.bottleneck = holder
         s.links[holder].held += 1
@@ -135,7 +144,9 @@ def detach(s: EngineState, f: int) -> None:
     flow = s.flows[f]
     if flow.phase == POOLED:
         unpool(s, f)
-    if not flow.stays:
+    if flow.stays:
+        s.terms[f].hub, s.terms[f].guess = flow.bottleneck, flow.level if flow.bottleneck != NONE else 0.0
+    else:
         leave(s, f)
     _cut(s, f, 0.0, NONE)
 
@@ -156,11 +167,12 @@ def _water_level(s: EngineState, at: int, floor: float) -> tuple[float, float, f
         for slot in range(link.first, link.first + link.count):
             member = s.members[slot]
             flow = s.flows[member.flow]
-            prefetch(s.entries, flow.first)
             if flow.bottleneck == at:
+                prefetch(s.entries, flow.first)
                 demand += member.demand
                 widest = max(widest, int(np.int64(flow.last - flow.first)))
             elif flow.level > floor:
+                prefetch(s.entries, flow.first)
                 demand += member.demand
                 lowest, highest = min(lowest, flow.level), max(highest, flow.level)
             else:

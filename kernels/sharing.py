@@ -54,6 +54,7 @@ TERMS = record(
     limit="f8",
     start="f8",
     finish="f8",
+    guess="f8",  # if it stays, the level at which it last finished, held by its hub; or else 0
     hub="i4",
     batch="i4",  # the first of the flows that are awaited together with it, which may be itself
     unfinished="i4",  # of the batch whose first it is
