@@ -11,13 +11,18 @@ from flowmodel.errors import InputError
 from flowmodel.faults.epochs import Epoch
 from flowmodel.operations.io_contention import IoContention
 from flowmodel.simulation.active import Callback
+from flowmodel.simulation.lockstep import as_one_column
 from flowmodel.simulation.simulator import Simulator
+from flowmodel.simulation.symmetry import reduce_by_symmetry
 from flowmodel.simulation.transfer import Transfer
 from flowmodel.storage.rows import StoreRows
 from flowmodel.storage.timing import mean_seconds
+from flowmodel.training.evaluators import auto
 from flowmodel.training.evaluators.executor import StepExecutor
+from flowmodel.training.evaluators.full import is_reducible
 from flowmodel.training.evaluators.transfers import (
     StageTransfers,
+    engine_entries,
     links_of,
     stage_transfers,
     timers_where_private,
@@ -81,6 +86,8 @@ class Interference:
         return StepDelay(slowed_s, max(read_s - self._alone_s - slowed_s, 0.0))
 
     def beside_write(self, write: Transfer, reading: Reading | None, low_priority: bool) -> BackgroundWrite:
+        if found := self._in_lockstep(write, reading, low_priority):
+            return found
         if reading or self._fully:
             found = self._during(write, reading, low_priority)
         else:
@@ -91,12 +98,43 @@ class Interference:
         write_s = found.write_s / speed
         return BackgroundWrite(write_s, found.lost_s + write_s * slowed_s / (self._alone_s + slowed_s))
 
+    def _in_lockstep(
+        self, write: Transfer, reading: Reading | None, low_priority: bool
+    ) -> BackgroundWrite | None:
+        """Time a write beside costly steps with the columns of each joined, if that finds little delay."""
+        step, rows = self._step, self._rows
+        if not (self._fully and step.evaluator == "auto" and is_reducible(rows.network)) or rows.varies:
+            return None
+        storage = [write, *([reading.transfer] if reading else [])]
+        transfers = stage_transfers(step.graph, rows.network, lockstep=True)
+        transfers = timers_where_private(
+            step.graph, transfers, rows.network, links_of([storage], rows.network)
+        )
+        if engine_entries(step.graph, transfers) <= auto.COSTLY_ENTRIES:
+            return None
+        joined = [[as_one_column(each, rows.capacity)] for each in storage]
+        streams = [*(each.pattern.stream for each in step.graph.exchanges), *storage]
+        small, capacity = reduce_by_symmetry(transfers + joined, streams, rows.capacity)
+        other = _OnOwnLinks(step, rows, small[: len(transfers)], capacity)
+        own = [each for (each,) in small[len(transfers) :]]
+        found = other._during(own[0], reading and reading._replace(transfer=own[1]), low_priority)
+        pairs = [(other._alone_s, step.timing.time_s), (found.write_s, write.alone_s)]
+        pairs += [(one.alone_s, true.alone_s) for one, true in zip(own, storage, strict=True)]
+        close = all(abs(seconds - usual_s) <= auto.TOLERANCE * usual_s for seconds, usual_s in pairs)
+        if not close or found.lost_s > auto.TOLERANCE * found.write_s:
+            return None
+        return found._replace(write_s=write.alone_s + found.write_s - own[0].alone_s)
+
+    def _simulator(self, epochs: Sequence[Epoch] | None = None) -> Simulator:
+        return self._rows.simulator(epochs)
+
     @cached_property
     def _alone_s(self) -> float:
-        """The step is run again here, unless it was simulated under max-min sharing, as storage is."""
-        if not self._fully or (self._step.simulated and self._rows.network.transport.plain):
-            return self._step.timing.time_s
-        return float(self._stepper(self._rows.simulator(), None)()[0])
+        """The step is run again here, unless it was simulated as it is beside storage traffic."""
+        timing, plain = self._step.timing, self._rows.network.transport.plain
+        if not self._fully or (self._step.simulated and plain and not timing.in_lockstep):
+            return timing.time_s
+        return float(self._stepper(self._simulator(), None)()[0])
 
     @cached_property
     def _transfers(self) -> StageTransfers:
@@ -119,14 +157,14 @@ class Interference:
         if not self._fully:
             stalled_s = max(reading.alone_s - self._alone_s, 0.0) if reading.prefetch else reading.alone_s
             return StepDelay(0.0, stalled_s)
-        step_s, stalled_s = self._stepper(self._rows.simulator(), reading)().tolist()
+        step_s, stalled_s = self._stepper(self._simulator(), reading)().tolist()
         # A step that waits for its batch may thereby miss a fault which it would have met.
         return StepDelay(
             max(step_s - self._alone_s, 0.0), max(stalled_s + min(step_s - self._alone_s, 0.0), 0.0)
         )
 
     def _during(self, write: Transfer, reading: Reading | None, low_priority: bool) -> BackgroundWrite:
-        simulator, ends_s = self._rows.simulator(self._long_epochs), list[float]()
+        simulator, ends_s = self._simulator(self._long_epochs), list[float]()
         step = self._stepper(simulator, reading, int(low_priority), write)
         active = simulator.send(write, lambda: ends_s.append(simulator.now))
         steps: list[Floats] = []
@@ -141,9 +179,10 @@ class Interference:
                 )
             steps.append(step())
             if simulator.epoch is not epoch:
-                first, progress, epoch = len(steps), simulator.progress(active), simulator.epoch
+                first, progress, epoch = len(steps), simulator.progress(active, exactly=True), simulator.epoch
             elif not ends_s and len(steps) - first >= SAMPLED_STEPS:
-                left = (1 - (done := simulator.progress(active))) / max(done - progress, 1e-12)
+                done = simulator.progress(active, exactly=True)
+                left = (1 - done) / max(done - progress, 1e-12)
                 end_s = simulator.now + left * float(np.sum(steps[first:]))
                 if epoch is None or end_s <= epoch.end_s:
                     repeats, ends_s = left, [end_s]
@@ -212,6 +251,18 @@ class Interference:
             return np.array([ends_s["step"] - began_s, began_s - due_s + simulator.now - ends_s["step"]])
 
         return step
+
+
+class _OnOwnLinks(Interference):
+    """The same, for transfers that have been cut down to a few links, which no fault changes."""
+
+    def __init__(self, step: Step, rows: StoreRows, transfers: StageTransfers, capacity: Floats) -> None:
+        super().__init__(step, rows)
+        self._transfers, self._capacity = transfers, capacity
+        self._alone_s = float(self._stepper(self._simulator(), None)()[0])
+
+    def _simulator(self, epochs: Sequence[Epoch] | None = None) -> Simulator:
+        return Simulator(self._capacity)
 
 
 def _same_state(one: Epoch, other: Epoch) -> bool:

@@ -18,6 +18,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from flowmodel.arrays import Floats, Ints
+from flowmodel.engine import completion_times
 from flowmodel.errors import FlowmodelError
 from flowmodel.faults.epochs import Epoch
 from flowmodel.simulation.active import ActiveTransfer, Callback, ColumnWatch, Left, carried_over
@@ -160,15 +161,25 @@ class Simulator:
             yield carried - before
             before = carried
 
-    def progress(self, active: ActiveTransfer) -> float:
-        """Return the share of its time alone that a transfer has behind it."""
+    def progress(self, active: ActiveTransfer, exactly: bool = False) -> float:
+        """Return the share of its time alone that a transfer has behind it.
+
+        Each column is taken to keep its mean rate alone. `exactly` allows for those that speed up as others
+        end, at the cost of a solve.
+        """
         transfer = active.transfer
         if active.ended or transfer.alone_s in (0, math.inf):
             return float(active.ended)
         if active.columns is None:
             return min((self.now - active.began) / transfer.alone_s, 1.0)
         through_s = sum(each.longest_s for each in transfer.phases[: active.phase + 1])
-        left_s = self._left_in_engine(active) * transfer.phases[active.phase].alone_s
+        left, phase = self._left_in_engine(active), transfer.phases[active.phase]
+        left_s = left * phase.alone_s
+        if exactly:
+            matrix = padded(phase.matrix, len(self._capacity))
+            left_s = completion_times(
+                matrix, self._capacity, left * phase.size, None, phase.weight, phase.limit
+            )
         return float(through_s - left_s.max()) / transfer.alone_s
 
     def rates(self, active: ActiveTransfer) -> Floats:

@@ -6,6 +6,7 @@ by colour refinement: such columns have equal rates at every moment, so one stan
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +23,7 @@ from flowmodel.simulation.pruning import (
 from flowmodel.simulation.transfer import Transfer, TransferPhase
 
 _MAX_ROUNDS = 64  # a difference travels one link a round. Where it goes on for longer, little is alike
+_MARKS_AT_ONCE = 2**15  # which stay in the cache
 _WORTHWHILE = 0.9  # kinds for each column, at most
 
 
@@ -115,12 +117,13 @@ def merge_alike(
 def marks_of(*traits: Ints | Floats) -> Ints:
     """Return 64 well-mixed bits for each thing, which are equal where all its traits are."""
     marks = np.zeros(len(traits[0]), np.uint64)
-    for trait in traits:
-        marks += trait.view(np.uint64)
-        marks += np.uint64(0x9E3779B97F4A7C15)
+    for start, trait in product(range(0, len(marks), _MARKS_AT_ONCE), traits):
+        some = marks[start : start + _MARKS_AT_ONCE]
+        some += trait[start : start + _MARKS_AT_ONCE].view(np.uint64)
+        some += np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64
-            marks ^= marks >> np.uint64(shift)
-            marks *= np.uint64(factor)
+            some ^= some >> np.uint64(shift)
+            some *= np.uint64(factor)
     return marks.view(np.int64)
 
 
@@ -130,7 +133,8 @@ def _alike(matrix: sparse.csc_array, columns: Ints, links: Ints) -> tuple[Ints, 
     Neighbours are compared by a sum of their marks, which wraps round. Returns the columns' kinds from 0
     and the links' marks, or None if little is alike.
     """
-    marks = sparse.csc_array((marks_of(matrix.data) | 1, matrix.indices, matrix.indptr), shape=matrix.shape)
+    marks = sparse.csc_array((marks_of(matrix.data), matrix.indices, matrix.indptr), shape=matrix.shape)
+    marks.data |= 1
     known = len(np.unique(columns))
     for _ in range(_MAX_ROUNDS):
         if known > _WORTHWHILE * len(columns):

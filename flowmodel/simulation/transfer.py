@@ -128,7 +128,7 @@ def link_bits(links: Ints) -> int:
 def link_numbers(bits: int) -> Ints:
     """Return the links of a set that `link_bits` made."""
     packed = np.frombuffer(bits.to_bytes(-(-bits.bit_length() // 8), "little"), np.uint8)
-    return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
+    return np.flatnonzero(np.unpackbits(packed, bitorder="little").view(bool))
 
 
 def columns_transfer(

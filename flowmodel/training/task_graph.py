@@ -390,3 +390,4 @@ class Timing(NamedTuple):
     rerouted: bool = False  # whether load-aware routing moved its communications as they met
     mean_s: Floats | None = None  # if it was simulated: as `TaskGraph.durations`, their means in the step
     worst_s: Floats | None = None  # and if it contended: upper bounds on them
+    in_lockstep: bool = False  # whether it was simulated with each stage's columns joined

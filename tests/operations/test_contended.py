@@ -5,6 +5,7 @@ from operations.plain import STORE
 from operations.test_shared import beside_a_write
 
 import flowmodel as fm
+from flowmodel.training.evaluators import auto
 
 pytestmark = pytest.mark.filterwarnings("ignore::flowmodel.FlowmodelWarning")
 
@@ -51,6 +52,29 @@ def test_slack_is_planned_on_the_contended_sends():
         for name in ("full", "quick")
     )
     assert list(full) != pytest.approx(list(quick), rel=0.01)
+
+
+@pytest.mark.parametrize(("write_rate", "joined"), [("20MB/s", True), ("100GB/s", False)])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_write_is_taken_in_lockstep_only_if_it_delays_little(seed, write_rate, joined, monkeypatch):
+    model = {"layers": 8, "hidden": 2048, "heads": 8, "ffn_hidden": 8192, "vocab": 8192}
+    job = {"model": model, "seq_len": 4096, "global_batch": 16, "pp": 2, "zero_stage": 2, "overlap_dp": True}
+    scenario = {
+        "node": NODE | {"nic_rate": "50GB/s"},
+        "fabric": {"kind": "clos", "nodes": 8, "nodes_per_leaf": 4},
+        "storage": STORE | {"network": "training", "write_rate": write_rate, "copy_rate": "100GB/s"},
+        "checkpoint": {"mode": "async"},
+        "seed": seed,
+    }
+    monkeypatch.setattr(auto, "COSTLY_ENTRIES", 0)
+    default, full = (
+        fm.run(scenario | {"job": job | {"evaluator": name}}).summary for name in ("auto", "full")
+    )
+    assert default["checkpoint_write_s"] == pytest.approx(full["checkpoint_write_s"], rel=0.01)
+    lost_s, true_s = default["checkpoint_contention_s"], full["checkpoint_contention_s"]
+    assert true_s > 0
+    assert lost_s == pytest.approx(true_s, rel=0.2)
+    assert (lost_s != pytest.approx(true_s, rel=1e-7)) == joined
 
 
 def test_a_neighbours_write_is_one_more_rival():

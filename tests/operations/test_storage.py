@@ -130,6 +130,15 @@ def test_a_write_that_outlasts_the_interval_holds_up_the_next():
     assert found["goodput"] == approx(2 / (3 + 3 / 31.5))
 
 
+def test_a_long_write_of_unequal_files_is_held_up_only_by_the_store():
+    """The large files speed up once the small ones have ended, long after the steps that are sampled."""
+    job = TOY | {"pp": 4, "evaluator": "full"}
+    store = {"network": "training", "total_rate": "10MB/s"}
+    found = result({"job": job}, storage=STORE | store, checkpoint={"mode": "async"}).summary
+    assert found["checkpoint_write_s"] > 100 * found["time_s"]
+    assert found["checkpoint_write_s"] == approx(found["checkpoint_bytes"] / 10e6, rel=1e-3)
+
+
 @pytest.mark.parametrize("evaluator", ["quick", "full"])
 def test_an_asynchronous_write_shares_the_nic_with_the_job(evaluator):
     """The job sends all the time. Each has half of the NIC, so 3 GB take 0.6 s, and the job loses 0.3."""

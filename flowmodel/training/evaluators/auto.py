@@ -8,13 +8,13 @@ the step is simulated.
 from collections.abc import Sequence
 
 from flowmodel.collectives import CollectiveNetwork
-from flowmodel.collectives.calls import UnevenCall
 from flowmodel.simulation.simulator import Simulator
 from flowmodel.training.evaluators.executor import StepExecutor
 from flowmodel.training.evaluators.full import evaluate_fully, is_reducible, may_move
 from flowmodel.training.evaluators.quick import evaluate_quickly
 from flowmodel.training.evaluators.reduced import reduced_transfers
 from flowmodel.training.evaluators.rivalry import Rivalry
+from flowmodel.training.evaluators.transfers import even_exchanges
 from flowmodel.training.slowdown import ComputeSlowdown
 from flowmodel.training.task_graph import TaskGraph, Timing
 
@@ -43,7 +43,7 @@ def with_contention(
         if work.sum() > COSTLY_ENTRIES and is_reducible(network):
             sends = [number for number in graph.sends if work[number] > COSTLY_ENTRIES]
             if timing := _in_lockstep(rivalry, pace, sends, quick):
-                return timing._replace(worst_s=rivalry.worst_s)
+                return timing._replace(worst_s=rivalry.worst_s, in_lockstep=True)
     return evaluate_fully(graph, pace, network, rivalry)
 
 
@@ -59,10 +59,7 @@ def _in_lockstep(rivalry: Rivalry, pace: ComputeSlowdown, sends: list[int], quic
         transfers = reduced_transfers(rivalry, lockstep, timers)
         return StepExecutor(Simulator(transfers.capacity), graph, pace, transfers).run_step()
 
-    even = [
-        number for number, each in enumerate(graph.exchanges) if not isinstance(each.pattern.call, UnevenCall)
-    ]
-    timing = simulate(even)
+    timing = simulate(even_exchanges(graph))
     if rivalry.busiest_link_s <= timing.time_s <= quick.time_s * (1 + LOCKSTEP_DELAY):
         return timing
     if not sends:

@@ -15,8 +15,14 @@ from flowmodel.kernels.columns import InputColumns
 from flowmodel.kernels.schedule import STREAMS
 from flowmodel.kernels.sharing import INDEX, Records
 from flowmodel.simulation.apart import times_apart
+from flowmodel.simulation.lockstep import Sums, in_lockstep
 from flowmodel.simulation.parking import ParkedTransfers, flow_terms, footprint_tables
-from flowmodel.simulation.pruning import column_range, fastest_rates, joined, on_binding_links, sharing_rows
+from flowmodel.simulation.pruning import (
+    column_range,
+    fastest_rates,
+    on_binding_links,
+    sharing_rows,
+)
 from flowmodel.simulation.symmetry import marks_of, merge_alike, queue_demand
 from flowmodel.training.evaluators.rivalry import Rivalry
 from flowmodel.training.evaluators.shared_links import BlockKey, BytePhase, SharedLinks
@@ -51,7 +57,7 @@ class _ReducedColumns:
     """
 
     def __init__(self, links: SharedLinks, uses: Sequence[Use]) -> None:
-        stages, sums = links.stages, dict[tuple[int, bytes], sparse.csc_array]()
+        stages, sums = links.stages, Sums()
         kinds = [
             [_in_lockstep(each, stages, sums) for each in links.phases[kind]]
             if joins
@@ -178,19 +184,6 @@ def _colours(shared: Bools) -> Ints:
     return np.array(colours)
 
 
-def _in_lockstep(phase: BytePhase, stages: int, sums: dict[tuple[int, bytes], sparse.csc_array]) -> BytePhase:
-    """Return the phase with one column for each stage, which moves at the pace of its fullest link.
-
-    `sums` keeps the matrices that have been made.
-    """
-    (size, least_s), stage = np.zeros((2, stages)), phase.stage
-    if np.array_equal(stage, np.arange(stages)) and phase.size.all():
-        return phase
-    np.maximum.at(size, stage, phase.size)
-    np.maximum.at(least_s, stage, phase.size / phase.limit)
-    share = phase.size / np.maximum(size[stage], 1e-300)
-    if (key := (id(phase.matrix), share.astype(np.float32).tobytes())) not in sums:
-        sums[key] = joined(phase.matrix, stage, stages, share)
-    weight = np.bincount(stage, phase.weight, stages) / np.maximum(np.bincount(stage, share, stages), 1e-300)
-    limit = np.divide(size, least_s, out=np.full(stages, np.inf), where=least_s > 0)
-    return BytePhase(phase.stream, sums[key], np.arange(stages), size, np.where(size > 0, weight, 1.0), limit)
+def _in_lockstep(phase: BytePhase, stages: int, sums: Sums) -> BytePhase:
+    matrix, size, weight, limit = in_lockstep(phase, phase.stage, stages, sums)
+    return BytePhase(phase.stream, matrix, np.arange(stages), size, weight, limit)

@@ -8,7 +8,10 @@ import numpy as np
 
 from flowmodel.arrays import Floats
 from flowmodel.collectives import CollectiveNetwork, CollectiveTraffic, Cost
+from flowmodel.collectives.calls import UnevenCall
+from flowmodel.collectives.cost import PhaseColumns
 from flowmodel.collectives.transfers import part_transfers
+from flowmodel.simulation.lockstep import Sums, in_lockstep
 from flowmodel.simulation.network import Network
 from flowmodel.simulation.transfer import Transfer, link_bits, uncontended_transfer
 from flowmodel.training.evaluators.rivalry import blocking_streams
@@ -23,21 +26,27 @@ def stage_transfers(
     network: CollectiveNetwork,
     traffic_of: Callable[[CollectiveNetwork, Cost], CollectiveTraffic] = lambda _, cost: cost.traffic(),
     extra_capacity: Floats | None = None,
+    lockstep: bool = False,
 ) -> StageTransfers:
     """Return the transfer of each exchange on each stage that starts it, labelled with its dimension.
 
-    `traffic_of` may add rows to the matrices, which have `extra_capacity`.
+    `traffic_of` may add rows to the matrices, which have `extra_capacity`. In `lockstep`, each stage has one
+    column in each phase of the `even_exchanges`, and no bytes can be metered.
     """
+    joins, sums = even_exchanges(graph) if lockstep else [], Sums()
 
     @cache
     def routed(number: int, on: CollectiveNetwork) -> list[Transfer]:
         pattern, size = graph.exchanges[number]
         cost, label = pattern.on(on).cost(size), _LABELS[pattern.stream]
+        traffic = traffic_of(on, cost)
+        if number in joins:
+            traffic = _in_lockstep(traffic, pattern.stages, sums)
         if extra_capacity is None:
             alone_s = pattern.by_stage(cost.seconds)
-            return part_transfers(traffic_of(on, cost), pattern.stages, on.transport, alone_s, label)
+            return part_transfers(traffic, pattern.stages, on.transport, alone_s, label)
         capacity = np.concatenate([on.capacity, extra_capacity])
-        return part_transfers(traffic_of(on, cost), pattern.stages, capacity, None, label)
+        return part_transfers(traffic, pattern.stages, capacity, None, label)
 
     def route(number: int, stage: int, on: CollectiveNetwork) -> Transfer:
         return routed(number, on)[stage]
@@ -49,6 +58,20 @@ def stage_transfers(
         ]
         for number, counts in enumerate(graph.exchange_counts().tolist())
     ]
+
+
+def even_exchanges(graph: TaskGraph) -> list[int]:
+    """Return the exchanges whose pairs send alike, and which may therefore be taken in lockstep."""
+    return [at for at, each in enumerate(graph.exchanges) if not isinstance(each.pattern.call, UnevenCall)]
+
+
+def _in_lockstep(traffic: CollectiveTraffic, stages: int, sums: Sums) -> CollectiveTraffic:
+    groups, each = len(traffic.delay_s) // stages, np.arange(stages)
+    phases = (
+        PhaseColumns(*in_lockstep(phase, phase.group // groups, stages, sums), each, phase.link_bytes)
+        for phase in traffic.phases
+    )
+    return CollectiveTraffic(traffic.delay_s.reshape(stages, -1).max(axis=1), tuple(phases))
 
 
 def timers(seconds: Floats) -> StageTransfers:
@@ -93,6 +116,16 @@ def sent_transfers(
     return list(
         zip(chain.from_iterable(transfers), (steps * graph.exchange_counts()).ravel().tolist(), strict=True)
     )
+
+
+def engine_entries(graph: TaskGraph, transfers: StageTransfers) -> float:
+    """Return the entries of the exchanges that a step starts, with every column apart, but for timers."""
+    total = 0.0
+    for exchange, row, counts in zip(graph.exchanges, transfers, graph.exchange_counts(), strict=True):
+        if starts := counts @ [bool(each.phases) for each in row]:
+            entries = sum(phase.entries for phase in exchange.cost().solved.solution.stages)
+            total += starts * entries / exchange.pattern.stages
+    return total
 
 
 def links_of(transfers: StageTransfers, network: Network) -> int:
