@@ -286,8 +286,28 @@ def find_fullest(
             rate, fullest = most if most < rate else rate, busy if busy > fullest else fullest
         seconds[j, own] = fullest
         rates[j] = rate
+    _clear(on)
+
+
+@kernel
+def find_reach(c: InputColumns, chosen: Indices, on: Loads, reach: Indices) -> None:
+    """For each place in `chosen`, find how far back one must go for the last user of each of its rows."""
+    row, latest, touched = c.row, on.load, on.touched
+    for place in range(len(chosen)):
+        j, own, earliest = chosen[place], float(place - len(chosen)), 0.0  # below the zeros of unused rows
+        for e in range(np.uint32(c.first[j]), np.uint32(c.first[j + 1])):
+            at = np.uint32(row[e])
+            earliest = latest[at] if latest[at] < earliest else earliest
+            latest[at], touched[at // PAGE] = own, True
+        reach[place] = int(min(earliest, own)) + len(chosen)
+    _clear(on)
+
+
+@subroutine
+def _clear(on: Loads) -> None:
+    load = on.load
     for page in range(len(on.touched)):
         if on.touched[page]:
             on.touched[page] = False
-            for at in range(np.uint32(page * PAGE), np.uint32(min(page * PAGE + PAGE, len(load)))):
-                load[at] = 0.0
+            for row in range(np.uint32(page * PAGE), np.uint32(min(page * PAGE + PAGE, len(load)))):
+                load[row] = 0.0

@@ -1,6 +1,6 @@
 """Columns that start together: their rates at the start, which often hold to the end."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,10 @@ from flowmodel.kernels.threads import ordered_map, stop_if_abandoned
 
 _WORTH_THREADS = 200_000  # entries
 _WORTH_GUESSING = 20_000
+_ENTRIES_A_RUN = 200_000
+_MANY_COLUMNS = 1000
 _HEADROOM = 1.4  # of a guessed rate, over that which the column's fullest link would give every one on it
+_SELDOM_MISSED = 5_000_000  # entries, among which a guess is unlikely to miss a link
 _TIED = 1 - 1e-13
 Fullest = tuple[Ints, Floats]  # each row's kind, and zeros by column and kind
 
@@ -30,16 +33,14 @@ def steady_rates(
     """
     rates, entries = np.full(len(columns.size), filling.UNKNOWN), columns.first[1:] - columns.first[:-1]
 
-    def solve(chosen: Indices) -> bool:
+    def solve(chosen: Indices, divide: bool = True) -> bool:
         most, pages = int(entries[chosen].sum()) + 1, np.zeros(len(capacity) // filling.PAGE + 1, bool)
         with borrowed_zeros(len(capacity)) as zeros:
             own = _Part(columns, chosen, capacity, rates, filling.Loads(zeros, pages), most)
-            if fullest:
-                kind, seconds = np.asarray(fullest[0], np.int8), fullest[1]
-                filling.find_fullest(columns, chosen, capacity, own.loads, kind, seconds, rates)
-                if most > _WORTH_GUESSING and own.solve_by_fullest(reduce(np.maximum, seconds[chosen].T)):
-                    return True
-            return own.fill(own.overloaded(rates))
+            if not (divide and most > 2 * _ENTRIES_A_RUN and len(chosen) >= _MANY_COLUMNS):
+                return own.solve(fullest)
+            runs = own.runs(entries[chosen])
+        return all(list(ordered_map(partial(solve, divide=False), runs)))
 
     if part is None or not part.any():
         return rates if solve(np.arange(len(rates), dtype=INDEX)) else None
@@ -58,6 +59,24 @@ class _Part(NamedTuple):
     rates: Floats  # of all columns
     loads: filling.Loads
     most: int
+
+    def runs(self, entries: Ints) -> list[Indices]:
+        """Cut the columns, which have so many entries, into runs that share no link and may fit the cache."""
+        reach = np.empty(len(self.chosen), INDEX)
+        filling.find_reach(self.columns, self.chosen, self.loads, reach)
+        free = np.flatnonzero(np.minimum.accumulate(reach[::-1])[::-1] == np.arange(len(reach)))
+        run = (np.cumsum(entries) - entries)[free] // _ENTRIES_A_RUN
+        return np.split(self.chosen, free[1:][np.diff(run) > 0])
+
+    def solve(self, fullest: Fullest | None) -> bool:
+        """Find the rates, and tell whether they are steady."""
+        columns, chosen, capacity, rates, loads, most = self
+        if fullest:
+            kind, seconds = np.asarray(fullest[0], np.int8), fullest[1]
+            filling.find_fullest(columns, chosen, capacity, loads, kind, seconds, rates)
+            if most > _WORTH_GUESSING and self.solve_by_fullest(reduce(np.maximum, seconds[chosen].T)):
+                return True
+        return self.fill(self.overloaded(rates))
 
     def overloaded(self, at_most: Floats) -> Indices:
         """Return the rows that cannot carry the columns at their rates, but `at_most` so fast."""
@@ -102,13 +121,13 @@ class _Part(NamedTuple):
         if ((assured >= alone * _TIED) | (busy_s >= last_s * _TIED)).all():
             rates[chosen] = np.where(assured >= alone * _TIED, alone, assured)
             return True
+        if self.most > _SELDOM_MISSED:
+            return False
         guess = np.empty(len(rates))
         guess[chosen] = _HEADROOM * assured
         rows = self.overloaded(guess)
-        for _ in range(2):
-            steady = self.fill(rows)
-            missed = np.setdiff1d(self.overloaded(rates), rows, assume_unique=True)
-            if steady and not len(missed):
-                return True
-            rows, rates[chosen] = np.concatenate([rows, missed]), alone
+        steady = self.fill(rows)
+        if steady and np.isin(self.overloaded(rates), rows, assume_unique=True).all():
+            return True
+        rates[chosen] = alone
         return False
