@@ -57,7 +57,7 @@ def _on_threads(threads: int) -> float:
 
 
 def _solves(case: Case) -> int:
-    with mock.patch.object(solve, "_checked", wraps=solve._checked) as once_a_solve:
+    with mock.patch.object(solve, "steady_rates", wraps=solve.steady_rates) as once_a_solve:
         case.run()
     return once_a_solve.call_count
 

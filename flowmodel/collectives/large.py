@@ -75,7 +75,7 @@ class LargeSolver:
 
     def __init__(self, router: Router, transport: TransportModel, buffer: float | None) -> None:
         self._router, self._transport, self._buffer = router, transport, buffer
-        self._phase_router, scheme = PhaseRouter(router, transport.capacity), router.scheme
+        scheme = router.scheme
         # Whether a transfer's routes are known to be the same whatever is routed with it.
         self._divisible = bool(scheme.hashed or scheme.bundled) and not scheme.load_aware
 
@@ -101,15 +101,16 @@ class LargeSolver:
         return not self._router.scheme.bundled or self._probe(sends, _PROBES).max() <= _NARROW
 
     def _sum_phases(self, steps: list[PatternStep], totals: Totals, apart: int) -> tuple[SolvedPhase, float]:
-        seconds, router, capacity = np.zeros(len(steps[0].load)), self._phase_router, self._transport.capacity
+        seconds, capacity = np.zeros(len(steps[0].load)), self._transport.capacity
 
         def run(piece: Piece) -> tuple[sparse.csc_array, _Columns]:
             groups, own_totals, buffer = piece.high - piece.low, totals.within(piece), float(BUFFER_BYTES)
             total, own_s = PhaseSum(len(capacity), groups), seconds[piece.low : piece.high]
+            router = PhaseRouter(self._router, capacity)
             for step in (step.within(piece) for step in steps):
                 stop_if_abandoned()
                 if step.parts:
-                    ends = router.ends(step.parts, step.names, groups)
+                    ends = router.ends(step.parts, groups)
                     routed = router.route(step.parts, ends, groups)
                     total.add(routed, ends, step.sizes()[0])
                     own_s += self._run(step, routed, own_totals, piece.parts)

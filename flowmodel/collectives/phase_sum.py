@@ -16,11 +16,12 @@ from flowmodel.collectives.columns import Routed, SiblingPhase, prepare
 from flowmodel.collectives.phases import Sends
 from flowmodel.fabric import SCALE_OUT, Router
 from flowmodel.fabric.paths.router import Leg
+from flowmodel.kernels.scratch import borrowed_zeros
 from flowmodel.memo import Memo
-from flowmodel.simulation.pruning import joined, side_by_side, used_by_several
+from flowmodel.simulation.pruning import joined, side_by_side
 
 _ENTRIES_ADDED_AT_ONCE = 2**21
-_KEPT_ENDS_A_GPU = 16  # entries
+_KEPT_ENDS = 2
 
 
 class PhaseEnds(NamedTuple):
@@ -30,20 +31,16 @@ class PhaseEnds(NamedTuple):
     rest: sparse.csc_array
 
 
-def _entries(ends: PhaseEnds | None) -> int:
-    return 1 + (int(ends.binding.matrix.nnz + ends.rest.nnz) if ends else 0)
-
-
 class PhaseRouter:
-    """Routes the phases of such patterns. Where it can, it routes only the core anew for each."""
+    """Routes the phases of one such pattern. Where it can, it routes only the core anew for each."""
 
     def __init__(self, router: Router, capacity: Floats) -> None:
         self._router, self._capacity = router, capacity
-        self._ends: Memo[PhaseEnds | None] = Memo(_KEPT_ENDS_A_GPU * router.fabric.gpus, _entries)
+        self._ends: Memo[PhaseEnds | None] = Memo(_KEPT_ENDS)
 
-    def ends(self, parts: Sequence[SiblingPhase], names: Sequence[bytes], groups: int) -> PhaseEnds | None:
+    def ends(self, parts: Sequence[SiblingPhase], groups: int) -> PhaseEnds | None:
         """Return the phase's ends, if every transfer goes from NIC to NIC with the same latency in those."""
-        loads = []
+        loads: list[bytes] = []
         for part in parts:
             phase, ranks = part.phase, part.gpus.shape[1]
             moves = phase.moves[0]
@@ -52,10 +49,11 @@ class PhaseRouter:
             if not isinstance(moves, Sends) or (moves.via >= 0).any():
                 return None
             share = moves.share / phase.scale
+            loads.append(part.numbers.tobytes())
             loads += [
                 np.bincount(moves.channel * ranks + end, share).tobytes() for end in (moves.src, moves.dst)
             ]
-        return self._ends.get((groups, *names, *loads), lambda: self._find_ends(parts, groups))
+        return self._ends.get(tuple(loads), lambda: self._find_ends(parts, groups))
 
     def _find_ends(self, parts: Sequence[SiblingPhase], groups: int) -> PhaseEnds | None:
         fabric = self._router.fabric
@@ -82,7 +80,9 @@ class PhaseRouter:
         np.maximum.at(fullest, slot, fullness)
         top = np.flatnonzero(fullness == fullest[slot])
         leader[slot[top]] = top
-        kept = used_by_several([(matrix, np.arange(columns))], rows)[link]
+        with borrowed_zeros(rows) as users:
+            np.add.at(users, link, 1.0)
+            kept, users[link] = users[link] > 1, 0.0
         kept[leader[leader >= 0]] = True
         return [
             sparse.csc_array(

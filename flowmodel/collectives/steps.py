@@ -51,7 +51,7 @@ class PatternStep(NamedTuple):
             rows = slice(*np.searchsorted(part.numbers, piece[:2]))  # which rise
             if rows.start < rows.stop:
                 parts.append(part._replace(numbers=part.numbers[rows] - piece.low, gpus=part.gpus[rows]))
-                names.append(name + repr(piece).encode())
+                names.append(name)
         return PatternStep(parts, names, self.stepped, self.load[piece.low : piece.high])
 
 

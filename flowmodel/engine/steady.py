@@ -1,6 +1,8 @@
 """Columns that start together: their rates at the start, which often hold to the end."""
 
-from functools import partial, reduce
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -33,14 +35,15 @@ def steady_rates(
     """
     rates, entries = np.full(len(columns.size), filling.UNKNOWN), columns.first[1:] - columns.first[:-1]
 
-    def solve(chosen: Indices, divide: bool = True) -> bool:
-        most, pages = int(entries[chosen].sum()) + 1, np.zeros(len(capacity) // filling.PAGE + 1, bool)
-        with borrowed_zeros(len(capacity)) as zeros:
-            own = _Part(columns, chosen, capacity, rates, filling.Loads(zeros, pages), most)
-            if not (divide and most > 2 * _ENTRIES_A_RUN and len(chosen) >= _MANY_COLUMNS):
-                return own.solve(fullest)
-            runs = own.runs(entries[chosen])
-        return all(list(ordered_map(partial(solve, divide=False), runs)))
+    def solve_run(chosen: Indices) -> bool:
+        most = int(entries[chosen].sum()) + 1
+        with _loads(len(capacity)) as loads:
+            return _Part(columns, chosen, capacity, rates, loads, most).solve(fullest)
+
+    def solve(chosen: Indices) -> bool:
+        if len(chosen) < _MANY_COLUMNS or entries[chosen].sum() <= 2 * _ENTRIES_A_RUN:
+            return solve_run(chosen)
+        return all(list(ordered_map(solve_run, _runs(columns, chosen, entries[chosen], len(capacity)))))
 
     if part is None or not part.any():
         return rates if solve(np.arange(len(rates), dtype=INDEX)) else None
@@ -48,6 +51,22 @@ def steady_rates(
     parts = np.split(order, np.flatnonzero(np.diff(part[order])) + 1)
     steady = list((ordered_map if len(columns.row) > _WORTH_THREADS else map)(solve, parts))
     return rates if all(steady) else None
+
+
+@contextmanager
+def _loads(rows: int) -> Iterator[filling.Loads]:
+    with borrowed_zeros(rows) as zeros:
+        yield filling.Loads(zeros, np.zeros(rows // filling.PAGE + 1, bool))
+
+
+def _runs(columns: InputColumns, chosen: Indices, entries: Ints, rows: int) -> list[Indices]:
+    """Cut the chosen columns, of so many entries, into runs that share no link and may fit the cache."""
+    reach = np.empty(len(chosen), INDEX)
+    with _loads(rows) as loads:
+        filling.find_reach(columns, chosen, loads, reach)
+    free = np.flatnonzero(np.minimum.accumulate(reach[::-1])[::-1] == np.arange(len(reach)))
+    run = (np.cumsum(entries) - entries)[free] // _ENTRIES_A_RUN
+    return np.split(chosen, free[1:][np.diff(run) > 0])
 
 
 class _Part(NamedTuple):
@@ -59,14 +78,6 @@ class _Part(NamedTuple):
     rates: Floats  # of all columns
     loads: filling.Loads
     most: int
-
-    def runs(self, entries: Ints) -> list[Indices]:
-        """Cut the columns, which have so many entries, into runs that share no link and may fit the cache."""
-        reach = np.empty(len(self.chosen), INDEX)
-        filling.find_reach(self.columns, self.chosen, self.loads, reach)
-        free = np.flatnonzero(np.minimum.accumulate(reach[::-1])[::-1] == np.arange(len(reach)))
-        run = (np.cumsum(entries) - entries)[free] // _ENTRIES_A_RUN
-        return np.split(self.chosen, free[1:][np.diff(run) > 0])
 
     def solve(self, fullest: Fullest | None) -> bool:
         """Find the rates, and tell whether they are steady."""

@@ -114,11 +114,15 @@ def on_binding_links(
     `demand` is the most that the columns could ask of each link. A link is left out if it has room for that,
     or if another has the same columns, and each of them takes at least as great a share of it.
     """
-    links = np.flatnonzero(~(demand <= capacity * pruning.ROUNDING))
+    runs = (slice(low, low + _LINKS_AT_ONCE) for low in range(0, len(demand) or 1, _LINKS_AT_ONCE))
+    links = np.concatenate(
+        [run.start + np.flatnonzero(~(demand[run] <= capacity[run] * pruning.ROUNDING)) for run in runs]
+    )
+    del demand
     if len(links) > _LINKS_AT_ONCE:  # most are dropped for one of their neighbours
-        runs = np.array_split(links, len(links) // _LINKS_AT_ONCE + 1)
+        lots = np.array_split(links, len(links) // _LINKS_AT_ONCE + 1)
         links = np.concatenate(
-            [kept for _, kept in ordered_map(partial(_undominated, matrices, capacity), runs)]
+            [kept for _, kept in ordered_map(partial(_undominated, matrices, capacity), lots)]
         )
     return _undominated(matrices, capacity, links)
 

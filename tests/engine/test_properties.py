@@ -96,14 +96,16 @@ def test_flows_on_very_many_links_match_the_naive_twin(tied):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_runs_of_columns_that_share_no_link_are_solved_apart(shape, monkeypatch):
-    counts, runs = [], steady._Part.runs
+    counts, runs = [], steady._runs
     monkeypatch.setattr(steady, "_ENTRIES_A_RUN", 1)
     monkeypatch.setattr(steady, "_MANY_COLUMNS", 1)
-    monkeypatch.setattr(steady._Part, "runs", lambda *args: counts.append(len(cut := runs(*args))) or cut)
+    monkeypatch.setattr(steady, "_runs", lambda *args: counts.append(len(cut := runs(*args))) or cut)
     for seed in SEEDS:
         problems = [shape(np.random.default_rng([seed, each])) for each in range(3)]
         matrix = sparse.block_diag([p.matrix for p in problems], "csc").toarray()
-        terms = [np.concatenate([getattr(p, name) for p in problems]) for name in ("capacity", "weight", "limit")]
+        terms = [
+            np.concatenate([getattr(p, name) for p in problems]) for name in ("capacity", "weight", "limit")
+        ]
         assert_max_min(matrix, *terms, max_min_rates(matrix, *terms))
     assert min(counts) >= 2
 

@@ -21,6 +21,7 @@ from flowmodel.routing.graph import hops_of
 from flowmodel.routing.scheme import AllPairs, Context, HashedPaths, LinkLoad, Paths, Scheme
 from flowmodel.routing.schemes.weighted import steering_for
 
+_HASHED_IN_ONE = 4  # connections that take as long to hash as a flow does to spray
 MAX_HASHED_PAIRS = 2**38  # of one all-to-all, times their connections
 
 
@@ -39,7 +40,7 @@ def _hashed(weighted: bool, context: Context, flows: VertexFlows) -> HashedPaths
             hash_flows(graph, search(), steering(), keyed, chosen, table(), latency, link)
 
         def walk(order: I64, link: I32) -> None:
-            for _ in ordered_map(partial(task, link), in_tasks(order, pairs)):
+            for _ in ordered_map(partial(task, link), in_tasks(order, -(-pairs // _HASHED_IN_ONE))):
                 pass
 
         return walk
