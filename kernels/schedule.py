@@ -17,6 +17,7 @@ COMPUTE, START, WAIT = 0, 1, 2
 HOST, TP, CP, EP, DP, OFFLOAD, PP, SYNC = 0, 1, 2, 3, 4, 5, 6, 7
 BUBBLE, OPTIMIZER, SLOWDOWN = 8, 9, 10
 STREAMS, PARTS = 8, 11
+WALKED, DEADLOCK, OVERLAP = range(3)  # why `walk` returns
 
 
 @by_reference
@@ -32,7 +33,8 @@ class Program(NamedTuple):
     duration: F64  # (exchanges, stages)
     pace: F64  # per stage: seconds taken per second of compute
     slowdown: F64  # per stream: the share of compute speed lost while it is busy
-    watched: I64  # (exchanges, stages) the list in which its spans are noted, or -1. It may have no rows
+    watched: I64  # (exchanges, stages) the list in which its spans are noted, or -1
+    rivals: I64  # (pairs, 2) lists whose spans must not overlap. With none, nothing is watched
 
 
 @by_reference
@@ -56,13 +58,13 @@ class State(NamedTuple):
     spent: F64  # (stages, PARTS)
     idle_at: F64  # (stages, STREAMS)
     started: I64  # (stages, STREAMS)
-    ends: F64  # (stages, STREAMS, depth) a ring of the latest exchanges' ends
+    ends: F64  # (stages, STREAMS, a power of 2) a ring of the latest exchanges' ends
     cursor: I64
     arrival: F64  # (stages, passes) when a pass's send ends
     took: F64  # (stages, routines) the time of a routine that can be replayed
     split: F64  # (stages, routines, PARTS) the parts of that time
     replays: I64  # (stages, routines) not yet booked in `spent`
-    noted: I64  # for each list of spans, its next place in `spans`
+    noted: I64  # (lists, 2) the first place of each in `spans`, and its next
     spans: F64  # (places, start or end)
 
 
@@ -107,17 +109,17 @@ def _occupy(program: Program, state: State, stage: int, stream: int, exchange: i
     """Queue an exchange on a stream. Returns whether its span was noted."""
     start = max(state.now[stage], state.idle_at[stage, stream])
     state.idle_at[stage, stream] = end = start + program.duration[exchange, stage]
-    own = program.watched[exchange, stage] if len(state.noted) else -1
+    own = program.watched[exchange, stage] if len(program.rivals) else -1
     if own >= 0:
-        state.spans[state.noted[own], 0], state.spans[state.noted[own], 1] = start, end
-        state.noted[own] += 1
+        place = state.noted[own, 1]
+        state.spans[place, 0], state.spans[place, 1], state.noted[own, 1] = start, end, place + 1
     return bool(own >= 0)
 
 
 @subroutine
 def _run(program: Program, state: State, stage: int, routine: int) -> bool:
     """Run one routine on one stage. Returns whether any span was noted."""
-    depth, noted = state.ends.shape[2], False
+    ring, noted = state.ends.shape[2] - 1, False
     for place in range(program.bounds[routine], program.bounds[routine + 1]):
         task = program.code[place]
         lane, operand = program.lane[task], program.operand[task]
@@ -129,10 +131,10 @@ def _run(program: Program, state: State, stage: int, routine: int) -> bool:
                 state.idle_at[stage, lane] = start + program.seconds[task]
             else:
                 noted |= _occupy(program, state, stage, lane, operand)
-            state.ends[stage, lane, state.started[stage, lane] % depth] = state.idle_at[stage, lane]
+            state.ends[stage, lane, state.started[stage, lane] & ring] = state.idle_at[stage, lane]
             state.started[stage, lane] += 1
         elif state.started[stage, lane] > operand:
-            awaited = (state.started[stage, lane] - 1 - operand) % depth
+            awaited = (state.started[stage, lane] - 1 - operand) & ring
             _wait(state, stage, state.ends[stage, lane, awaited], lane)
     return noted
 
@@ -180,38 +182,14 @@ def _advance(program: Program, passes: Passes, state: State, stage: int) -> int:
     return int(state.cursor[stage] - first)
 
 
-@kernel
-def walk(program: Program, passes: Passes, state: State, opening: I64, closing: I64, parts: I64) -> bool:
-    """Run a whole step; False if its passes wait for each other for ever.
-
-    Each stage runs its `opening` routine, its passes, and then one routine from each row of `closing`.
-    After a row the stages wait for each other, which is booked on that row's entry of `parts`.
-    """
-    stages, left = len(state.now), passes.variant.size
-    for stage in range(stages):
-        _run(program, state, stage, opening[stage])
-    while left:
-        before = left
-        for stage in range(stages):
-            left -= _advance(program, passes, state, stage)
-        if left == before:
-            return False
-    for row in range(len(closing)):
-        latest = 0.0
-        for stage in range(stages):
-            _run(program, state, stage, closing[row, stage])
-            latest = max(latest, state.now[stage])
-        for stage in range(stages):
-            _wait(state, stage, latest, parts[row])
-    return True
-
-
-@kernel
-def overlap(spans: F64, first: I64, last: I64, one: I64, other: I64) -> bool:
-    """Whether the lists of any pair have spans that overlap. List i is spans[first[i]:last[i]], in order."""
-    for pair in range(len(one)):
-        a, b = first[one[pair]], first[other[pair]]
-        while a < last[one[pair]] and b < last[other[pair]]:
+@subroutine
+def _overlap(program: Program, state: State) -> bool:
+    """Whether any rivals' spans overlap so far. A list's spans lie in order of time."""
+    noted, spans = state.noted, state.spans
+    for pair in range(len(program.rivals)):
+        one, other = program.rivals[pair, 0], program.rivals[pair, 1]
+        a, b = noted[one, 0], noted[other, 0]
+        while a < noted[one, 1] and b < noted[other, 1]:
             if spans[a, 1] <= spans[b, 0]:
                 a += 1
             elif spans[b, 1] <= spans[a, 0]:
@@ -219,3 +197,32 @@ def overlap(spans: F64, first: I64, last: I64, one: I64, other: I64) -> bool:
             else:
                 return True
     return False
+
+
+@kernel
+def walk(program: Program, passes: Passes, state: State, opening: I64, closing: I64, parts: I64) -> int:
+    """Run a whole step, unless its passes wait for each other for ever, or rivals are found to overlap.
+
+    Each stage runs its `opening` routine, its passes, and then one routine from each row of `closing`.
+    After a row the stages wait for each other, which is booked on that row's entry of `parts`.
+    """
+    stages, left, sweeps = len(state.now), passes.variant.size, 0
+    for stage in range(stages):
+        _run(program, state, stage, opening[stage])
+    while left:
+        before = left
+        for stage in range(stages):
+            left -= _advance(program, passes, state, stage)
+        if left == before:
+            return DEADLOCK
+        sweeps += 1
+        if sweeps & (sweeps - 1) == 0 and _overlap(program, state):
+            return OVERLAP
+    for row in range(len(closing)):
+        latest = 0.0
+        for stage in range(stages):
+            _run(program, state, stage, closing[row, stage])
+            latest = max(latest, state.now[stage])
+        for stage in range(stages):
+            _wait(state, stage, latest, parts[row])
+    return OVERLAP if _overlap(program, state) else WALKED

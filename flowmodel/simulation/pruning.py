@@ -61,7 +61,8 @@ def sharing_rows(grouped: Iterable[tuple[sparse.csc_array, Ints]], count: int, r
         for arrays, group in lots:
             pruning.find_sharers(arrays, group, 64 * word, users, own)
     earlier = np.unpackbits(met.T.copy().view(np.uint8), axis=1, count=count, bitorder="little").view(bool)
-    return earlier | earlier.T
+    shared: Bools = earlier | earlier.T
+    return shared
 
 
 def joined(matrix: sparse.csc_array, group: Ints, count: int, factor: Floats) -> sparse.csc_array:

@@ -107,7 +107,7 @@ class _ReducedColumns:
         """Keep the pieces that send something, and find those of each use and stage."""
 
         def total(values: Floats | Bools) -> Floats:
-            return np.bincount(sender, values * sends, shape[0] * shape[1]).reshape(shape)
+            return np.bincount(sender, values * sends, shape[0] * shape[1]).astype(float).reshape(shape)
 
         sends, footprints = pieces["seconds"] >= 0, self._footprints[pieces["footprint"]]
         count, self._pieces = total(sends).astype(np.int64), pieces[sends]

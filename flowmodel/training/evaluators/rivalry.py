@@ -60,7 +60,7 @@ class Rivalry:
         self._shared = network.kept(Rivalry, lambda: Memo[Any](_KEPT_ENTRIES, _entries))
         self._blocking, self._kinds = blocking_streams(graph), dict[int, ExchangeKind]()
         self.sizes, self.kind = np.zeros(len(self.counts)), np.zeros(len(self.counts), np.int64)
-        started = self.counts.any(axis=1).tolist()
+        started = self.counts.max(axis=1).tolist()
         sent = [number for number, (_, size) in enumerate(graph.exchanges) if started[number] and size]
         sent = sent if graph.stages > 1 or self._overlap(sent) else []
         inside = [number for number in sent if graph.exchanges[number].pattern.typical]

@@ -89,7 +89,7 @@ class SharedLinks:
     @cached_property
     def meets(self) -> Bools:
         """(kinds, stages): whether each can meet another communication."""
-        meets: Bools = self.footprints.shared.any(axis=1)[self.footprints.number]
+        meets: Bools = np.take(self.footprints.shared.any(axis=1), self.footprints.number)
         return meets
 
     @cached_property
