@@ -1,10 +1,13 @@
 """From a scenario to its result."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flowmodel.draws.seeds import drawn_outcome
 from flowmodel.errors import InputError, collected_warnings, warn
+from flowmodel.fabric.arrays import LINKS_WORTH_THREADS
+from flowmodel.kernels.threads import begun
 from flowmodel.networks import NetworkCache, with_circuits_chosen
 from flowmodel.result import Result
 from flowmodel.scenario import Scenario, Source, load
@@ -40,13 +43,14 @@ class Runner(NetworkCache):
             if scenario.workload is None:  # before a fabric is built for nothing
                 raise InputError(NO_WORKLOAD)
             scenario = with_circuits_chosen(scenario)
-            outcome, network = drawn_outcome(
-                replace(scenario, cost_model=_cost_model), self.lottery(scenario), advance
+            lottery = self.lottery(scenario)
+            bought, technology = self.fabric(scenario), lottery.first.technology.name  # whatever the faults
+            bill = begun(
+                partial(bought.bill, scenario.prices, technology), len(bought.tail) > LINKS_WORTH_THREADS
             )
+            outcome, network = drawn_outcome(replace(scenario, cost_model=_cost_model), lottery, advance)
             outcome = outcome.named()
-            # The fabric as it was bought: a fault takes nothing off the bill.
-            bill = self.fabric(scenario).bill(scenario.prices, network.technology.name).totals()
-        outcome = replace(outcome, summary={**outcome.summary, **bill})
+            outcome = replace(outcome, summary={**outcome.summary, **bill().totals()})
         return Result(scenario, network, outcome, warnings)
 
 

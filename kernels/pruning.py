@@ -38,6 +38,15 @@ def column_max(m: Compressed, by_row: F64, shares: bool, enough: float, most: F6
 
 
 @kernel
+def add_loads(m: Compressed, rate: F64, shares: bool, load: F64) -> None:
+    """Add to each row's `load` what the columns put on it at those rates, or without `shares`, the rates."""
+    for j in range(len(rate)):
+        own = rate[j]
+        for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
+            load[np.uint32(m.place[e])] += m.value[e] * own if shares else own
+
+
+@kernel
 def mark_users(m: Compressed, group: Indices, user: Indices) -> None:
     """Note on each row which group's columns use it."""
     for j in range(len(group)):
@@ -62,9 +71,11 @@ def find_sharers(m: Compressed, group: Indices, first: int, users: U64, met: U64
 
 @kernel
 def keep_rows(m: Compressed, low: int, number: Indices, out: Compressed) -> None:
-    """Copy the entries of the rows whose `number` is not NONE, under that number. It starts at row `low`."""
-    used = out.first[0] = 0
-    place = m.place
+    """Copy the entries of the rows whose `number` is not NONE, under that number. It starts at row `low`.
+
+    They follow the `out.first[0]` entries that are there already.
+    """
+    used, place = int(out.first[0]), m.place
     for j in range(len(m.first) - 1):
         for e in range(np.uint32(m.first[j]), np.uint32(m.first[j + 1])):
             at = np.uint32(place[e] - low & 0xFFFFFFFF)

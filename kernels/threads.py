@@ -11,6 +11,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from functools import partial
+from operator import call
 from typing import TypeVar
 
 Task = TypeVar("Task")
@@ -59,6 +61,18 @@ def _awaited(future: Future[Result]) -> Result:
 def _pool(threads: int) -> ThreadPoolExecutor:
     # An executor starts no thread until it is used, so the loser of a race here costs nothing.
     return _pools.get(threads) or _pools.setdefault(threads, ThreadPoolExecutor(threads, "flowmodel"))
+
+
+def begun(function: Callable[[], Result], worth_a_thread: bool) -> Callable[[], Result]:
+    """Start a function on the pool, and return one that waits for its result. Or else leave it to that."""
+    if not worth_a_thread or thread_count() == 1 or hasattr(_this_thread, "abandoned"):
+        return function
+    return partial(_awaited, _pool(thread_count()).submit(_run, call, function, threading.Event()))
+
+
+def map_if(worth_threads: bool, function: Callable[[Task], Result], tasks: Iterable[Task]) -> list[Result]:
+    """Return the function of each task, from the pool only if they are large enough to gain by it."""
+    return list((ordered_map if worth_threads else map)(function, tasks))
 
 
 def ordered_map(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:

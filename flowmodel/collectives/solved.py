@@ -11,7 +11,7 @@ from flowmodel.arrays import Floats, Ints
 from flowmodel.collectives.pattern import Choice
 from flowmodel.collectives.solution import Solution
 from flowmodel.collectives.solver import Solver
-from flowmodel.collectives.timing import LibraryCosts, TimeModel, time_model, undominated
+from flowmodel.collectives.timing import LibraryCosts, TimeModel, link_seconds, time_model, undominated
 from flowmodel.memo import Memo
 
 T = TypeVar("T")
@@ -51,13 +51,13 @@ class SolvedChoice:
 
     @cached_property
     def model(self) -> TimeModel:
-        return self._model(self.terms)
+        solution = self.solution
+        return time_model(self.terms, solution.busy, solution.link_latency, solution.queue_s)
 
     @cached_property
     def on_links(self) -> Floats:
         """Seconds for each byte of the steady transfer, if the GPUs had no ceiling of their own."""
-        free = self._model(self.terms._replace(kernel_cost=0.0)) if np.any(self.ceiling) else self.model
-        return np.asarray(free.per_byte)
+        return link_seconds(self.terms, self.solution.busy)[0]
 
     @cached_property
     def ceiling(self) -> Floats:
@@ -128,6 +128,3 @@ class SolvedChoice:
     def _wire(self) -> Floats:
         """What the library loses on a link is time for which it holds that link, and so counts as bytes."""
         return np.asarray(np.maximum(self.terms.inflation, self.on_links / self._busy))
-
-    def _model(self, terms: LibraryCosts) -> TimeModel:
-        return time_model(terms, self.solution.busy, self.solution.link_latency, self.solution.queue_s)

@@ -76,8 +76,8 @@ class TimeModel(NamedTuple):
         return (size > 0) * larger(launch + larger(transfer, narrow), least)
 
 
-def time_model(terms: LibraryCosts, busy: Floats, link_latency: Floats, queue: Floats) -> TimeModel:
-    """Combine the library's costs with the arrays of a `Solution` into each group's time by size."""
+def link_seconds(terms: LibraryCosts, busy: Floats) -> tuple[Floats, Floats]:
+    """Return each group's steady seconds for a byte on all its links, and on the scale-up ones alone."""
     up = busy[:, SCALE_UP] * terms.scale_up_cost * terms.inflation
     out = (
         np.maximum(busy[:, SCALE_OUT] * terms.scale_out_cost, busy[:, HOST] * terms.host_cost)
@@ -86,15 +86,21 @@ def time_model(terms: LibraryCosts, busy: Floats, link_latency: Floats, queue: F
     slower, faster = np.maximum(up, out), np.minimum(up, out)
     ratio = faster / np.maximum(slower, 1e-300)
     links = slower * (1 + ratio ** (1 / np.maximum(terms.softness, 1e-9))) ** terms.softness
+    return links.sum(axis=0), up.sum(axis=0)
+
+
+def time_model(terms: LibraryCosts, busy: Floats, link_latency: Floats, queue: Floats) -> TimeModel:
+    """Combine the library's costs with the arrays of a `Solution` into each group's time by size."""
+    links, up = link_seconds(terms, busy)
     return TimeModel(
         terms.launch,
         terms.least,
         terms.steps + terms.link_share * link_latency[0],
         terms.fill,
         terms.half_size,
-        np.maximum(links.sum(axis=0), terms.kernel_cost),
+        np.maximum(links, terms.kernel_cost),
         terms.overlap,
-        terms.ramp * up.sum(axis=0),
+        terms.ramp * up,
         queue,
         terms.part_share,
         terms.part_cost,

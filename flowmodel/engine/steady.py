@@ -13,7 +13,7 @@ from flowmodel.kernels import filling
 from flowmodel.kernels.columns import InputColumns
 from flowmodel.kernels.scratch import borrowed_zeros
 from flowmodel.kernels.sharing import INDEX, NODE, Indices
-from flowmodel.kernels.threads import ordered_map, stop_if_abandoned
+from flowmodel.kernels.threads import map_if, ordered_map, stop_if_abandoned
 
 _WORTH_THREADS = 200_000  # entries
 _WORTH_GUESSING = 20_000
@@ -49,8 +49,7 @@ def steady_rates(
         return rates if solve(np.arange(len(rates), dtype=INDEX)) else None
     order = np.argsort(part, kind="stable").astype(INDEX)
     parts = np.split(order, np.flatnonzero(np.diff(part[order])) + 1)
-    steady = list((ordered_map if len(columns.row) > _WORTH_THREADS else map)(solve, parts))
-    return rates if all(steady) else None
+    return rates if all(map_if(len(columns.row) > _WORTH_THREADS, solve, parts)) else None
 
 
 @contextmanager

@@ -22,7 +22,7 @@ SCALE_UP, HOST, SCALE_OUT = range(3)
 NETWORK_NAMES = ("scale_up", "host", "scale_out")
 GPU, NIC, SWITCH, SCALE_UP_SWITCH, PCIE_SWITCH, CPU, MEMORY = range(7)
 KIND_NAMES = ("gpu", "nic", "switch", "scale_up_switch", "pcie_switch", "cpu", "memory")
-_LINKS_WORTH_THREADS = 2**20
+LINKS_WORTH_THREADS = 2**17
 _TECHNOLOGIES = shipped("technologies.toml")
 
 
@@ -221,7 +221,7 @@ class FabricArrays:
 
     def prepare_subnets(self) -> None:
         """Make a large fabric's three networks ready at once, on threads. A small one's can wait."""
-        if len(self.tail) > _LINKS_WORTH_THREADS:
+        if len(self.tail) > LINKS_WORTH_THREADS:
             _ = self._subnets, self.healthy._subnets  # or each thread might make its own
             list(ordered_map(self.subnet, (HOST, SCALE_OUT, SCALE_UP)))
 

@@ -1,21 +1,23 @@
 """Building a fabric's arrays, a batch of vertices or cables at a time. Generators and importers share it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from flowmodel.arrays import Bools, Ints
 from flowmodel.errors import InputError
-from flowmodel.fabric.arrays import GPU, NIC, SCALE_OUT, SWITCH, FabricArrays, Parts
+from flowmodel.fabric.arrays import GPU, LINKS_WORTH_THREADS, NIC, SCALE_OUT, SWITCH, FabricArrays, Parts
 from flowmodel.fabric.cost.ports import check_ports
 from flowmodel.fabric.geometry import Geometry
 from flowmodel.fabric.inventory import BY_REACH, Chassis, Inventory
 from flowmodel.fabric.node import Node
+from flowmodel.kernels.threads import map_if
 
 MAX_GPUS = 2**21
 MAX_CABLES = 25_000_000  # those inside nodes too
+_TAIL, _HEAD, _RATE, _LATENCY, _MEDIUM, _LENGTH, _NETWORK, _TIER = range(8)  # the fields of a batch of cables
+_DTYPES = np.int32, np.int32, float, float, np.int8, np.float32, np.int8, np.int8
 
 
 class FabricBuilder:
@@ -110,23 +112,23 @@ class FabricBuilder:
             number = self._tiers.setdefault(tier, len(self._tiers))
             self._cables.append((*arrays, np.broadcast_to(number, arrays[0].shape)))
 
-    def _gathered(self, field: int, dtype: DTypeLike, ways: int = 1) -> np.ndarray:
-        """One field of all the cables, once for each or, with two `ways`, for each of their links.
-
-        A cable's second link has the other end as its tail.
-        """
-        values, start = np.empty((self._count, ways), dtype), 0
+    def _gathered(self, field: int) -> np.ndarray:
+        """One field of all the links, or of the cables. A second link has its cable's head as its tail."""
+        ways = 1 if field in (_MEDIUM, _LENGTH) else 2
+        values, start = np.empty((self._count, ways), _DTYPES[field]), 0
         for batch in self._cables:
             for way in range(ways):
-                given = batch[field or way]
+                given = batch[_HEAD if way and field == _TAIL else field]
                 values[start : start + given.size].reshape(*given.shape, ways)[..., way] = given
             start += given.size
         return values.ravel()
 
     def arrays(self) -> FabricArrays:
         """Return the finished arrays, after checking that every switch has ports for its cables."""
-        rate, latency, medium, length, network, tier = (
-            partial(self._gathered, field) for field in range(2, 8)
+        tail, capacity, medium, length, network, tier = map_if(
+            2 * self._count > LINKS_WORTH_THREADS,
+            self._gathered,
+            (_TAIL, _RATE, _MEDIUM, _LENGTH, _NETWORK, _TIER),
         )
         forwards = np.repeat(
             [parts.kind > NIC for parts in self._parts], [parts.size for parts in self._parts]
@@ -135,13 +137,12 @@ class FabricBuilder:
             forwards[vertices] = True
         timed, seconds = np.zeros(2 * self._count, bool), np.zeros(2 * self._count)
         if not all(np.isnan(batch[3]).all() for batch in self._cables):  # else zeros, which take no memory
-            timed = ~np.isnan(given := latency(float, 2))
+            timed = ~np.isnan(given := self._gathered(_LATENCY))
             seconds = np.where(timed, given, 0.0)
-        capacity = rate(float, 2)
         inventory = Inventory(
             rate=capacity[::2],
-            medium=medium(np.int8),
-            length=length(np.float32),
+            medium=medium,
+            length=length,
             chassis=tuple(self._chassis),
             nodes_per_rack=self.nodes_per_rack,
             circuit_switches=self.circuit_switches,
@@ -160,12 +161,12 @@ class FabricBuilder:
             geometry=Geometry(),
             parts=tuple(self._parts),
             tier_names=tuple(self._tiers),
-            tail=self._gathered(0, np.int32, 2),
+            tail=tail,
             capacity=capacity,
             latency=seconds,
             timed=timed,
-            network=network(np.int8, 2),
-            tier=tier(np.int8, 2),
+            network=network,
+            tier=tier,
             forwards=forwards,
             gpu_switch=self.gpu_switch,
             gpu_memory=self.gpu_memory,

@@ -27,8 +27,7 @@ def capacity_under(fabric: Fabric, faults: Sequence[LinkFault]) -> Floats:
 
 def damaged(fabric: Fabric, faults: Sequence[LinkFault]) -> Fabric:
     """Return a fabric with the same vertices and links, and the capacities that the faults leave."""
-    capacity = capacity_under(fabric, faults)
-    if np.array_equal(capacity, fabric.capacity):
+    if not faults or np.array_equal(capacity := capacity_under(fabric, faults), fabric.capacity):
         return fabric
     causes = tuple((fault.key, fault.label, fault.cables) for fault in faults if not fault.rate)
     return dataclasses.replace(fabric, capacity=capacity, damage=Damage(fabric, causes))

@@ -39,7 +39,8 @@ class Subnet:
 
     def __init__(self, cabling: Cabling, latency: Callable[[Ints], Floats]) -> None:
         a, b, link, rate, forwards, endpoint = cabling
-        degree = np.bincount(np.concatenate([a, b]), minlength=len(forwards))
+        degree = np.bincount(a, minlength=len(forwards))
+        degree += np.bincount(b, minlength=len(forwards))
         lone, cabled = (degree == 1) & ~forwards, degree > 0
         stub_a, stub_b = lone.take(a) & forwards.take(b), lone.take(b) & forwards.take(a)
         stubs, gates = (np.concatenate([x[stub_a], y[stub_b]], dtype=np.intp) for x, y in ((a, b), (b, a)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +14,7 @@ from flowmodel.kernels.sharing import INDEX, NONE
 from flowmodel.kernels.threads import ordered_map
 
 _LINKS_AT_ONCE = 2**19
+_MANY_COLUMNS = 2000  # among which few links have the same ones
 
 
 def _arrays(matrix: sparse.csc_array | sparse.csr_array) -> pruning.Compressed:
@@ -41,6 +43,14 @@ def fastest_rates(matrix: sparse.csc_array, capacity: Floats) -> Floats:
     pruning.column_max(_arrays(matrix), capacity, True, np.inf, slowness)
     with np.errstate(divide="ignore"):
         return 1 / slowness
+
+
+def summed_loads(terms: Iterable[tuple[sparse.csc_array, Floats]], rows: int) -> Floats:
+    """Return the sum of each matrix times its columns' rates, with no array for any one product."""
+    load = np.zeros(rows)
+    for matrix, rate in terms:
+        pruning.add_loads(_arrays(matrix), np.array(rate, float), True, load)
+    return load
 
 
 def used_by_several(grouped: Iterable[tuple[sparse.csc_array, Ints]], rows: int) -> Bools:
@@ -97,13 +107,15 @@ def column_range(matrix: sparse.csc_array, start: int, end: int) -> sparse.csc_a
     )
 
 
-def on_rows(matrix: sparse.csc_array, rows: Ints) -> sparse.csc_array:
-    """Return those rows of the matrix."""
-    low, most = int(rows.min(initial=matrix.shape[0])), matrix.nnz + 1
+def on_rows(matrices: Sequence[sparse.csc_array], rows: Ints) -> sparse.csc_array:
+    """Return those rows of the matrices, side by side."""
+    low, most = int(rows.min(initial=matrices[0].shape[0])), sum(each.nnz for each in matrices) + 1
     number = np.full(int(rows.max(initial=low)) + 1 - low, NONE, INDEX)
     number[rows - low] = np.arange(len(rows), dtype=INDEX)
-    out = pruning.Compressed(np.empty(matrix.shape[1] + 1, INDEX), np.empty(most, INDEX), np.empty(most))
-    pruning.keep_rows(_arrays(matrix), low, number, out)
+    edges = [0, *accumulate(each.shape[1] for each in matrices)]
+    out = pruning.Compressed(np.zeros(edges[-1] + 1, INDEX), np.empty(most, INDEX), np.empty(most))
+    for matrix, edge in zip(matrices, edges, strict=False):
+        pruning.keep_rows(_arrays(matrix), low, number, out._replace(first=out.first[edge:]))
     return _matrix(out, len(rows))
 
 
@@ -120,21 +132,39 @@ def on_binding_links(
         [run.start + np.flatnonzero(~(demand[run] <= capacity[run] * pruning.ROUNDING)) for run in runs]
     )
     del demand
-    if len(links) > _LINKS_AT_ONCE:  # most are dropped for one of their neighbours
-        lots = np.array_split(links, len(links) // _LINKS_AT_ONCE + 1)
-        links = np.concatenate(
-            [kept for _, kept in ordered_map(partial(_undominated, matrices, capacity), lots)]
-        )
-    return _undominated(matrices, capacity, links)
+    if sum(each.shape[1] for each in matrices) < _MANY_COLUMNS:
+        return _undominated(matrices, capacity, _thinned(matrices, capacity, links))
+    alike = _share_their_columns(matrices, links)
+    kept = _undominated(matrices, capacity, _thinned(matrices, capacity, links[alike]))[1]
+    links = np.sort(np.concatenate([links[~alike], kept]))
+    return on_rows(matrices, links), links
+
+
+def _share_their_columns(matrices: Sequence[sparse.csc_array], links: Ints) -> Bools:
+    """Tell, for each link, whether another may have the same columns. Only such links need comparing."""
+    marks, random = np.zeros(matrices[0].shape[0]), np.random.default_rng(0)
+    for matrix in matrices:
+        pruning.add_loads(_arrays(matrix), random.random(matrix.shape[1]), False, marks)
+    _, kind, count = np.unique(marks[links], return_inverse=True, return_counts=True)
+    alike: Bools = count[kind] > 1
+    return alike
+
+
+def _thinned(matrices: Sequence[sparse.csc_array], capacity: Floats, links: Ints) -> Ints:
+    """Of very many links, most are dropped for one of their neighbours, and that can be done on threads."""
+    if len(links) <= _LINKS_AT_ONCE:
+        return links
+    lots = np.array_split(links, 2 * (len(links) // (2 * _LINKS_AT_ONCE) + 1))
+    return np.concatenate([kept for _, kept in ordered_map(partial(_undominated, matrices, capacity), lots)])
 
 
 def _undominated(
     matrices: Sequence[sparse.csc_array], capacity: Floats, links: Ints
 ) -> tuple[sparse.csc_array, Ints]:
-    matrix, capacity = side_by_side([on_rows(each, links) for each in matrices]), capacity[links]
+    matrix, capacity = on_rows(matrices, links), capacity[links]
     if not capacity.all():
         return matrix, links
     heads, after, dropped = np.zeros((3, len(links) + 1), INDEX)
     pruning.drop_dominated(_arrays(matrix.tocsr()), capacity, dropped[:-1], heads, after)
     kept = np.flatnonzero(dropped[:-1] != NONE)
-    return on_rows(matrix, kept), links[kept]
+    return on_rows([matrix], kept), links[kept]

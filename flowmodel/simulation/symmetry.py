@@ -111,7 +111,7 @@ def merge_alike(
         return matrix, np.arange(len(marks)), np.arange(len(capacity))
     columns = np.sort(np.unique(kinds[0], return_index=True)[1])
     number, rows = np.argsort(kinds[0][columns])[kinds[0]], np.unique(kinds[1], return_index=True)[1]
-    return joined(on_rows(matrix, rows), number, len(columns), np.ones(len(number))), columns, rows
+    return joined(on_rows([matrix], rows), number, len(columns), np.ones(len(number))), columns, rows
 
 
 def marks_of(*traits: Ints | Floats) -> Ints:

@@ -34,7 +34,9 @@ def test_sums_of_columns(rng):
 def test_chosen_rows_and_shared_rows(rng):
     (dense, matrix), group = drawn(rng), rng.integers(0, GROUPS, COLUMNS)
     rows = rng.permutation(LINKS)[: rng.integers(LINKS + 1)]
-    np.testing.assert_array_equal(pruning.on_rows(matrix, rows).toarray(), dense[rows])
+    np.testing.assert_array_equal(pruning.on_rows([matrix] * 2, rows).toarray(), np.tile(dense[rows], 2))
+    loads = pruning.summed_loads([(matrix, group), (matrix, np.ones(COLUMNS))], LINKS)
+    np.testing.assert_array_equal(loads, dense @ (group + 1))
     several = [len(set(group[row > 0])) > 1 for row in dense]
     assert pruning.used_by_several([(matrix, group)], LINKS).tolist() == several
 

@@ -219,10 +219,13 @@ def random_problem(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_dropping_links_that_hold_nothing_back_changes_no_time(seed):
+@pytest.mark.parametrize(("columns", "links"), [(1, 2**19), (1, 8), (2000, 8), (2000, 2**19)])
+def test_dropping_links_that_hold_nothing_back_changes_no_time(seed, columns, links, monkeypatch):
+    monkeypatch.setattr("flowmodel.simulation.pruning._MANY_COLUMNS", columns)
+    monkeypatch.setattr("flowmodel.simulation.pruning._LINKS_AT_ONCE", links)
     rng, matrix, capacity, (size, weight) = random_problem(seed)
     rates, start = fastest_rates(matrix, capacity), rng.uniform(0, 3, 5)
-    small, links = on_binding_links([matrix], matrix @ rates, capacity)
+    small, links = on_binding_links([matrix[:, :2], matrix[:, 2:]], matrix @ rates, capacity)
     assert len(links) < 40
     found = fm.completion_times(small, capacity[links], size, start, weight, rates)
     assert found == pytest.approx(fm.completion_times(matrix, capacity, size, start, weight))

@@ -1,6 +1,5 @@
 """The transfers of a job that has the fabric to itself, cut down to what can affect their times."""
 
-import operator
 from collections.abc import Collection, Sequence
 from functools import partial, reduce
 from itertools import chain
@@ -14,6 +13,7 @@ from flowmodel.kernels import programs as records
 from flowmodel.kernels.columns import InputColumns
 from flowmodel.kernels.schedule import STREAMS
 from flowmodel.kernels.sharing import INDEX, Records
+from flowmodel.kernels.threads import map_if
 from flowmodel.simulation.apart import times_apart
 from flowmodel.simulation.lockstep import Sums, in_lockstep
 from flowmodel.simulation.parking import ParkedTransfers, flow_terms, footprint_tables
@@ -22,10 +22,11 @@ from flowmodel.simulation.pruning import (
     fastest_rates,
     on_binding_links,
     sharing_rows,
+    summed_loads,
 )
 from flowmodel.simulation.symmetry import marks_of, merge_alike, queue_demand
 from flowmodel.training.evaluators.rivalry import Rivalry
-from flowmodel.training.evaluators.shared_links import BlockKey, BytePhase, SharedLinks
+from flowmodel.training.evaluators.shared_links import ENTRIES_WORTH_THREADS, BlockKey, BytePhase, SharedLinks
 
 MIN_COLUMNS_FOR_SYMMETRY = 2000
 _FEW_ENTRIES = 200_000  # of a phase, whose stages are then solved in as few calls as can be
@@ -151,14 +152,16 @@ def _cut_down(
     If there are many, one column stands for all that are alike.
     """
     matrices = [phases[0].matrix for phases in blocks]
-    fastest = [
-        np.minimum(fastest_rates(matrix, capacity), reduce(np.maximum, (phase.limit for phase in phases)))
-        for matrix, phases in zip(matrices, blocks, strict=True)
-    ]
+
+    def top_rates(phases: list[BytePhase]) -> Floats:
+        limit = reduce(np.maximum, (phase.limit for phase in phases))
+        return np.minimum(fastest_rates(phases[0].matrix, capacity), limit)
+
+    fastest = map_if(sum(each.nnz for each in matrices) > ENTRIES_WORTH_THREADS, top_rates, blocks)
     rates = np.concatenate(fastest)
     if len(rates) < MIN_COLUMNS_FOR_SYMMETRY:  # a looser bound, but a quicker one
-        demand = reduce(operator.iadd, map(operator.matmul, matrices, fastest))
-        small, links = on_binding_links(matrices, demand, capacity)
+        terms = zip(matrices, fastest, strict=True)
+        small, links = on_binding_links(matrices, summed_loads(terms, len(capacity)), capacity)
         return small, capacity[links], np.arange(len(rates)), rates
     lots = (
         (first.matrix, first.stage, own, [(first.stream, each) for each in range(stages)])

@@ -9,8 +9,11 @@ from scipy import sparse
 
 from flowmodel.arrays import Bools, Floats, Ints
 from flowmodel.collectives.solved import SolvedChoice
-from flowmodel.simulation.pruning import column_max, sharing_rows, used_by_several
+from flowmodel.kernels.threads import map_if
+from flowmodel.simulation.pruning import column_max, sharing_rows, summed_loads, used_by_several
 
+ENTRIES_WORTH_THREADS = 500_000
+_LINKS_A_RUN = 2**17
 BlockKey = tuple[int, int]  # a stream, and the identity of a matrix
 
 
@@ -129,9 +132,8 @@ class SharedLinks:
         for phases, own in zip(self.phases, sent, strict=True):
             for phase in phases:
                 sizes[phase.block] += phase.size * own[phase.stage]
-        carried = np.zeros(len(self.capacity))
-        for key, block in self.blocks.items():
-            carried += block.matrix @ sizes[key]
+        terms = ((block.matrix, sizes[key]) for key, block in self.blocks.items())
+        carried = summed_loads(terms, len(self.capacity))
         with np.errstate(divide="ignore", invalid="ignore"):
             return float(np.fmax.reduce(np.divide(carried, self.capacity, out=carried)))
 
@@ -140,26 +142,37 @@ class SharedLinks:
 
         No column gets less than its share of its fullest link when every rival is on that link.
         """
+        rows, large = len(self.capacity), self.entries > ENTRIES_WORTH_THREADS
         staged = [(block.matrix, block.stage) for block in self.blocks.values() if self.stages > 1]
-        several, found = used_by_several(staged, len(self.capacity)), dict[BlockKey, Floats]()
-        demands: dict[int, Floats] = {}  # by stream: the most weight that it has on each link at one time
-        for block in self.blocks.values():
-            demand = block.matrix @ block.weight
-            if (most := demands.setdefault(block.stream, demand)) is not demand:
-                np.add(most, demand, out=demand, where=several)
-                np.maximum(most, demand, out=most)
-            del demand
-        total = np.empty(len(self.capacity))
-        for stream in {stream for stream, _ in wanted}:
-            np.copyto(total, demands[stream])
-            for rival, demand in demands.items():
-                if rival != stream:
-                    in_turn = self._blocking[stream] and self._blocking[rival]
-                    np.add(total, demand, out=total, where=several if in_turn else True)
-            with np.errstate(divide="ignore", invalid="ignore"):
-                total /= self.capacity
-            found |= {key: column_max(self.blocks[key].matrix, total) for key in wanted if key[0] == stream}
-        return found
+        several, streams = used_by_several(staged, rows), list(dict.fromkeys(key[0] for key in self.blocks))
+
+        def most_weight(stream: int) -> Floats:
+            """That the stream has on each link at one time."""
+            loads = (block.matrix @ block.weight for block in self.blocks.values() if block.stream == stream)
+            most: Floats = next(loads)
+            for load in loads:
+                np.add(most, load, out=load, where=several)
+                np.maximum(most, load, out=most)
+                del load
+            return most
+
+        by_stream = dict(zip(streams, map_if(large, most_weight, streams), strict=True))
+
+        def add_rivals(run: slice) -> None:
+            """Put the seconds of a byte beside every rival in place of each stream's own weight."""
+            own = {stream: each[run].copy() for stream, each in by_stream.items()}
+            for stream in {stream for stream, _ in wanted}:
+                total = by_stream[stream][run]
+                for rival in streams:
+                    if rival != stream:
+                        in_turn = self._blocking[stream] and self._blocking[rival]
+                        np.add(total, own[rival], out=total, where=several[run] if in_turn else True)
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    total /= self.capacity[run]
+
+        map_if(large, add_rivals, (slice(low, low + _LINKS_A_RUN) for low in range(0, rows, _LINKS_A_RUN)))
+        found = map_if(large, lambda key: column_max(self.blocks[key].matrix, by_stream[key[0]]), wanted)
+        return dict(zip(wanted, found, strict=True))
 
 
 def _byte_phases(kind: ExchangeKind, summed: bool) -> list[BytePhase]:
