@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MAX_BARS = 20
 MAX_TRACKS = 64
 TRACK_COLUMNS = ("job", "stage", "rank", "gpu")  # of a timeline: whichever it has say whose a task is
-_COLUMNS = 1200  # of the strips that show communication
+_COLUMNS_AN_INCH = 50  # of the strips of communication. One that is narrower than a pixel may not be drawn
 # A number is a shade of `ink`, which depends on the background.
 _PARTS: dict[str, str | float] = {
     "compute_s": figures.BLUE,
@@ -163,7 +163,8 @@ def timeline(
     entries: dict[str, Artist] = {}
     for row, (_, own) in enumerate(tracks[::step]):
         entries |= _draw_passes(ax, row, own[own["stream"] == "compute"], (start_s, end_s), len(tracks) <= 16)
-    _draw_strips(ax, [own for _, own in tracks[::step]], colours, np.linspace(start_s, end_s, _COLUMNS + 1))
+    edges = np.linspace(start_s, end_s, round(_COLUMNS_AN_INCH * inches(ax)) + 1)
+    _draw_strips(ax, [own for _, own in tracks[::step]], colours, edges)
     entries |= {part_name(f"{name}_s"): Patch(color=colour) for name, colour in colours.items()}
     names = [track_name(owners, key) for key, _ in tracks[::step]]
     ax.set_yticks(

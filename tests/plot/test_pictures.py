@@ -61,6 +61,21 @@ def test_a_strip_shows_when_a_stream_is_busy(phases):
     assert_allclose(strength, np.repeat([0, 1], len(strength) // 2), atol=1e-3)
 
 
+def test_every_brief_exchange_leaves_a_mark(phases):
+    """Thirty all-reduces of 20 us, each after a second of compute."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    listed = [{"op": "all_reduce", "size": "1MB"}, {"compute": "1s"}]
+    result = fm.run(phases | {"job": {"phases": [{"compute": "1s"}, *30 * listed]}})
+    ax = fm.plot.timeline(result)
+    canvas = FigureCanvasAgg(ax.figure)
+    canvas.draw()
+    pixels = np.asarray(canvas.buffer_rgba())[::-1, :, :3]
+    row = pixels[round(ax.transData.transform((0, 0.78))[1]), round(ax.bbox.x0) + 3 : round(ax.bbox.x1) - 3]
+    marked = (row < 255).any(axis=1)
+    assert (marked[1:] & ~marked[:-1]).sum() == 30
+
+
 @pytest.mark.parametrize("kind", [np.asarray, sparse.coo_array])
 def test_a_large_demand_is_summed_by_blocks(kind):
     matrix = np.random.default_rng(0).random((300, 300))
