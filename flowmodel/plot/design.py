@@ -176,7 +176,7 @@ def design_risks(result: DesignResult, ax: Axes | None = None) -> Axes:
         entries["accepted slowdown"] = ax.axvline(
             limit, linestyle="--", color=figures.ink(0.45), linewidth=1, zorder=0.5
         )
-        ax.set_xlim(right=max(ax.get_xlim()[1], 1.3 * limit))
+        ax.set_xlim(right=max(ax.get_xlim()[1] * ends.any(), 1.3 * limit) or 1)
     in_units(ax.xaxis, "slower_by_share", "Slower than an ideal network by")
     legend(ax, entries)
     title(ax, "What could slow the choice down", "Each job keeps the layout that it was planned with.")

@@ -79,6 +79,6 @@ def measured_parts(found: Diagnosis, ax: Axes | None = None) -> Axes:
     title(
         ax,
         "A step, measured and predicted",
-        "Grey is the model, with its range. Red is measured above that range.",
+        "Grey is the model, with its range. What was measured is blue, or orange if it is above that range.",
     )
     return ax

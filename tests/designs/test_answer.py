@@ -159,3 +159,19 @@ def test_the_report_and_its_plots_show_the_answer(result, tmp_path, monkeypatch)
     page = (tmp_path / "design.html").read_text()
     assert page.count("<img") == 3 and "does not survive" in page
     assert "&lt;b&gt;=swap" in page and "<b>=swap" not in page + result._repr_html_()
+
+
+def test_a_choice_that_loses_nothing_is_drawn_on_the_scale_of_the_accepted_slowdown():
+    idle = fm.design(question(jobs=[{"name": "idle", "phases": [{"compute": "1s"}]}]))
+    with detached():
+        assert 0.08 < fm.plot.design_risks(idle).get_xlim()[1] < 2 * 0.08
+
+
+def test_the_report_explains_mfu(monkeypatch):
+    from flowmodel.reports.design import design_page
+
+    monkeypatch.setattr("flowmodel.reports.design.picture", lambda _: "")
+    layout = {"tp": 1, "cp": 1, "pp": 1, "micro_batch": 1, "recompute": "none", "zero_stage": 1}
+    job = {"model": "gpt3-125m", "seq_len": 128, "global_batch": 8, "layout": layout}
+    page = design_page(fm.design(question(gpus=8, jobs=[job])))
+    assert "<b>MFU</b>: Model FLOPs utilization" in page
