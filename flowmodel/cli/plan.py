@@ -21,6 +21,12 @@ _SHORT = {
     "layers_per_stage": "layers",
     "placement.align": "align",
 }
+_SHORT_MEANINGS = {
+    "modules": "The parts of a layer that are recomputed.",
+    "share": "The share of the layers that are recomputed.",
+    "layers": "The fewest and the most layers in a stage, or in a virtual stage.",
+    "align": "Each run of this many ranks is kept inside one rack, leaf or pod.",
+}
 
 
 def _bounds(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -135,6 +141,10 @@ def _show(ranking: Ranking, run_arguments: list[str]) -> None:
     figures = ["gpus"] * several + ["time_s"] + ["full_time_s"] * (not contended) + ["mfu", "memory_bytes"]
     page.heading("The best layouts that fit" + f", on {rows[0]['gpus']:,} GPUs" * (not several))
     page.table(keys | {key: [row.get(key) for row in rows] for key in figures}, verbatim=list(keys))
+    for name in (name for name in keys if name in _SHORT_MEANINGS):
+        page.paragraph(f"{name}: {_SHORT_MEANINGS[name]}", "  ", "dim")
+    if any("-" in column for column in keys.values()):
+        page.paragraph("A dash means that the key has its default, or no effect.", "  ", "dim")
     page.heading("Why the first wins")
     for reason in ranking.reasons:
         page.line(f"  {reason}")

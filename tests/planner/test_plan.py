@@ -178,6 +178,14 @@ def test_the_command_prints_the_run_that_it_planned(cli, write):
     assert json.loads(cli(*command[1:], "--json").stdout)["time_s"] == rows[0]["time_s"]
 
 
+def test_the_command_explains_its_short_headings(cli, write):
+    path = write(json.dumps(scenario("80GB")), "job.json")
+    only = ("cp=1", "tp=2", "pp=1", "micro_batch=1", "recompute=full", "recompute_share=0.5")
+    shown = cli("plan", path, "--top", 1, *(f"--only={each}" for each in only)).stdout
+    assert "share: The share of the layers that are recomputed." in shown
+    assert "modules:" not in shown
+
+
 def test_out_is_a_scenario_that_runs_anywhere_and_replaces_nothing(cli, write, tmp_path):
     config = {"model_type": "llama", "num_hidden_layers": MODEL["layers"], "hidden_size": 2048}
     config |= {"num_attention_heads": 4, "intermediate_size": 8192, "vocab_size": 8192}
