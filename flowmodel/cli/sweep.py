@@ -126,17 +126,18 @@ def _front(results: Results, goals: Goals) -> list[int]:
 
 def _table(page: Page, rows: Sequence[Row], sweep: Sweep, shown: Sequence[str]) -> None:
     from flowmodel.scenario.settings import as_text
+    from flowmodel.text.labels import typed
 
     keys = [key for key in ("rank", "case") if key in rows[0]] + sweep.keys
     columns: dict[str, Any] = {key: [as_text(row.get(key)) for row in rows] for key in keys}
     for key in shown:
         dotted = "." in key
-        columns.setdefault(key, [as_text(row.get(key, "")) if dotted else row.get(key) for row in rows])
+        columns.setdefault(key, [typed(row.get(key, "")) if dotted else row.get(key) for row in rows])
     page.table(columns, verbatim=[key for key in columns if key in keys or "." in key])
 
 
 def _show_fastest(page: Page, results: Results, sweep: Sweep) -> None:
-    from flowmodel.overview.figures import COSTS
+    from flowmodel.overview.figures import COSTS, NO_SUCH_KEY
     from flowmodel.sweeps.ranking import SweepRanking
 
     ranking = SweepRanking(results.rows, results.columns)
@@ -159,6 +160,8 @@ def _show_fastest(page: Page, results: Results, sweep: Sweep) -> None:
         page.heading("What else differs between them")
         _table(page, rows, sweep, differing)
         page.meanings(differing)
+        if any(key not in row for key in differing if "." in key for row in rows):
+            page.paragraph(NO_SUCH_KEY, "  ", "dim")
     page.line()
     for paragraph in (*ranking.answer(), *ranking.caveats(rows)):
         page.paragraph(paragraph)

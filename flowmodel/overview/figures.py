@@ -12,6 +12,8 @@ from flowmodel.units import format_number
 
 COSTS = ("network_cost_usd", "network_power_w")
 DAYS = ("calendar_days", "train_days")
+# Which draws were run. A change in one of these says nothing about the runs that are compared.
+OF_THE_DRAWS = ("draws", "typical_seed", "typical_time_s", "median_seed", "worst_seed")
 _GROWING = ("gpu_cost_usd", "energy_cost_usd", "energy_mwh", "gpu_hours")  # with the length of the run
 _OVER_TIME = (
     "goodput",
@@ -22,6 +24,7 @@ _OVER_TIME = (
     "peak_power_w",
     "building_gpus",
 )
+NO_SUCH_KEY = "Where a cell under a key is empty, that point has no such key, or leaves it unset."
 _RANGE = ("time_low_s", "time_high_s")
 _FOUR_OF_FIVE = "The range should hold four of five real runs."
 
@@ -86,6 +89,8 @@ def key_figure(summary: Mapping[str, Any], key: str, name: str) -> KeyFigure:
     value, spread, meaning = summary[key], "", MEANINGS.get(key, "")
     if key == "time_s" and summary.get("time_high_s"):
         spread, meaning = span(key, *(summary[end] for end in _RANGE)), _FOUR_OF_FIVE
+    elif key == "time_s" and "finished_jobs" in summary:
+        meaning = "From the first job's submission to the last job's end."
     elif key in (*DAYS, *_GROWING):
         spread = whole_run_range(summary, key)
         meaning += f" {_FOUR_OF_FIVE}" * bool(spread and key in DAYS)

@@ -94,7 +94,7 @@ def _of_the_time(result: Shown) -> Iterator[str]:
     yield f"{subject} takes {readable('time_s', time_s)}."
     if "most_slowed_job" in summary and (slowed := summary["max_slowdown"] - 1) > 0.0005:
         tied = sum(each - 1 > slowed - 0.0005 for each in result.outcome.tables["jobs"]()["slowdown"]) - 1
-        ties = f" {tied:,} more job{'s tie' if tied > 1 else ' ties'} with it." * (tied > 0)
+        ties = f" That ties with {tied:,} other job{'s' * (tied > 1)}." * (tied > 0)
         yield f"Sharing the fabric slows {summary['most_slowed_job']} most, by {slowed:.1%}.{ties}"
     if summary.get("fits") is False:
         yield "It does not fit in the GPUs' memory, so it cannot run as it is laid out."
@@ -113,7 +113,9 @@ def _of_the_time(result: Shown) -> Iterator[str]:
 def _of_a_queue(summary: Mapping[str, Any]) -> Iterator[str]:
     keys = ("finished_jobs", "time_s", "gpu_utilization", "mean_wait_s", "mean_completion_s")
     jobs, whole, used, wait, completion = (readable(key, summary[key]) for key in keys)
-    yield f"The queue finishes {jobs} of its jobs in {whole}, and uses {used} of the GPUs."
+    finished = f"{jobs} job{'s' * (summary['finished_jobs'] != 1)}"
+    yield f"Under the policy {summary['policy']}, the queue finishes {finished} in {whole}."
+    yield f"Jobs hold the GPUs for {used} of that time."
     yield f"On average a job waits {wait}, and ends {completion} after it is submitted."
     causes = ("queueing", "placement", "contention", "restart")
     if lost := [

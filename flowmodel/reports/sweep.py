@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flowmodel import plot
-from flowmodel.overview.figures import COSTS, key_figure, time_name
+from flowmodel.overview.figures import COSTS, NO_SUCH_KEY, key_figure, time_name
 from flowmodel.plot.points import Points
 from flowmodel.reports.assumptions import assumptions, flags_of
 from flowmodel.reports.page import Drawing, page, picture, section, tiles
@@ -106,4 +106,5 @@ def _table(table: pd.DataFrame, ranking: SweepRanking, ranked: list[Row], shown:
         for key, column in columns.items()
         if key in ranking.swept or "." in key
     }
-    return markup.explained_table(columns, quantities)
+    gaps = any(key not in row for key in differing if "." in key for row in ranked)
+    return markup.explained_table(columns, quantities) + markup.tag("p", NO_SUCH_KEY, "aside") * gaps

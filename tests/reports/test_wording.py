@@ -228,3 +228,31 @@ def test_draws_are_plotted_only_if_they_differ(slowest_s, drawn):
     outcome = SimpleNamespace(parts={}, link_bytes_in=None)
     result = SimpleNamespace(summary=summary, tables=["seeds"], outcome=outcome)
     assert (fm.plot.completion_times in [each.func for each in drawings(result)]) == drawn
+
+
+def test_the_page_of_a_queue_says_what_its_time_is(tmp_path):
+    """Two jobs of 100 s each take two of four GPUs, the second from 100 s."""
+    from queue_runs import replay
+
+    text = words(run_page(replay(tmp_path, "submit_s gpus duration_s", [(0, 2, 100), (100, 2, 100)])))
+    assert "the queue finishes 2 jobs in 200 s. Jobs hold the GPUs for 50.0% of that time." in text
+    assert "200 s From the first job's submission to the last job's end." in text
+
+
+def test_a_sweep_shows_differing_settings_as_typed_and_explains_a_gap(cli, write, tmp_path):
+    """The kind `rail_optimized` has no key `rails`, although it has rails."""
+    cases = {
+        "racks": {"fabric.oversubscription": 3},
+        "planes": {"fabric.kind": "multi_plane"},
+        "rails": {"fabric.kind": "rail_optimized"},
+    }
+    scenario = {
+        "node": "dgx-h100",
+        "fabric": {"kind": "clos", "nodes": 16, "radix": 32},
+        "flows": {"list": [{"src": 0, "dst": 127, "bytes": "1GB"}]},
+        "sweep": {"cases": cases},
+    }
+    said = cli("sweep", write(json.dumps(scenario), "s.json"), "--report", "s.html").stdout
+    for text in (" ".join(said.split()), words((tmp_path / "s.html").read_text())):
+        assert " 3 false" in text
+        assert "that point has no such key" in text
