@@ -68,6 +68,7 @@ def fabric(
         echo_json(parts | shape | costs | lists)
         return
     from flowmodel.cli.display import Page
+    from flowmodel.overview.tables import bill_for_people
 
     page = Page()
     page.heading(name)
@@ -80,7 +81,7 @@ def fabric(
         page.pairs(facts)
     if bill.lines:
         page.heading("Bill of materials")
-        page.table(_bill_for_people(bill.columns()))
+        page.table(bill_for_people(bill.columns()))
     if found.origin:
         page.heading("What looks wrong")
         page.grid(_findings_for_people(findings), (False, False, False))
@@ -150,11 +151,3 @@ def _for_people(shape: dict[str, Any]) -> dict[str, Any]:
         floor = f"; at least {format_rate(lower)}" if lower and kind != "exact" else ""
         facts["bisection_bytes_per_s"] = f"{format_rate(upper)} one way ({kind}{floor})"
     return facts
-
-
-def _bill_for_people(columns: dict[str, Any]) -> dict[str, Any]:
-    """Ports are known by their rates in bits."""
-    from flowmodel.units import format_rate
-
-    rates = [rate and format_rate(rate, bits=True) for rate in columns["rate_bytes_per_s"]]
-    return columns | {"item": [item.replace("_", " ") for item in columns["item"]], "rate_bytes_per_s": rates}

@@ -26,4 +26,4 @@ def init(file: str, design: bool, force: bool) -> None:
         click.echo(f"  flowmodel design {shlex.quote(file)} --report design.html")
         return
     click.echo(f"  flowmodel run {shlex.quote(file)}")
-    click.echo(f"  flowmodel sweep {shlex.quote(file)} --out results.csv")
+    click.echo(f"  flowmodel sweep {shlex.quote(file)}")

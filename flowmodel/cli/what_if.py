@@ -62,9 +62,11 @@ def compare(
 ) -> None:
     """Compare FILE (a) with OTHER, or with itself under --with (b). --set applies to both."""
     from flowmodel.cli.display import Page, label, readable
+    from flowmodel.overview.figures import OF_THE_DRAWS
     from flowmodel.scenario import load
+    from flowmodel.scenario.settings import as_text
     from flowmodel.studies.what_if import compare
-    from flowmodel.text.labels import part_name
+    from flowmodel.text.labels import listed, part_name
 
     if other is None and not changes:
         raise InputError("There is nothing to compare with. Give a second file, or --with KEY=VALUE.")
@@ -78,11 +80,13 @@ def compare(
     for row in rows:
         key, change, share = row["key"], row["change"], row["change_share"]
         a, b = readable(key, row["a"]), readable(key, row["b"])
-        if a != b or key == "time_s" or (row["part"] and row["a"]):
+        if (a != b and key not in OF_THE_DRAWS) or key == "time_s" or (row["part"] and row["a"]):
             signed = "" if change != change or a == b else "+-"[change < 0] + readable(key, abs(change))
             name = f"  {part_name(key)}" if row["part"] else label(key)
             cells.append((name, a, b, signed, f"{share:+.1%}" if signed and share == share else ""))
     page = Page()
+    changed = listed(f"{key}={as_text(value)}" for key, value in changes.items())
+    page.paragraph(f"a is {file}, and b is {other or 'the same'}{f' with {changed}' * bool(changed)}.")
     page.heading("The time, its parts, and whatever else differs")
     page.grid(cells, (False, True, True, True, True), ("", "a", "b", "change", ""))
     page.jargon([row["key"] for row in rows if label(row["key"]) in {name for name, *_ in cells}])

@@ -6,6 +6,7 @@ from flowmodel.outcome import Columns
 from flowmodel.overview import Shown
 from flowmodel.overview.sentences import uses_a_part
 from flowmodel.text.labels import heading, label
+from flowmodel.units import format_rate
 
 MAX_ROWS = 40
 _HEADINGS = {"traffic": "Bytes on each tier's links in a step, by kind of parallelism"}
@@ -39,3 +40,12 @@ def link_tables(result: Shown, busiest: int) -> Iterator[tuple[str, Columns]]:
             {{"bytes": "on_links_bytes"}.get(key, key): each for key, each in result.tiers().items()},
         )
         yield "Busiest links", links
+
+
+def bill_for_people(columns: Columns) -> Columns:
+    """Return the columns of a bill of materials as parts are ordered: in words, with rates in bits."""
+    worded = {
+        "item": lambda item: item.replace("_", " "),
+        "rate_bytes_per_s": lambda rate: format_rate(rate, bits=True) if rate and rate > 0 else None,
+    }
+    return {key: list(map(worded[key], each)) if key in worded else each for key, each in columns.items()}

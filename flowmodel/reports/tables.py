@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from flowmodel.errors import InputError
+from flowmodel.outcome import Columns
+from flowmodel.overview.figures import OF_THE_DRAWS
+from flowmodel.overview.tables import bill_for_people
 from flowmodel.text import labels
 
 if TYPE_CHECKING:
@@ -26,12 +29,16 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
         raise InputError(f"readable takes a DataFrame, not {table!r:.60}.")
     if table.index.name == "key" and {"a", "b", "change", "change_share"} <= set(table.columns):
         return _comparison(table)
-    kept = {str(key): column.tolist() for key, column in table.items() if column.notna().any() or table.empty}
+    kept: Columns = {
+        str(key): column.tolist() for key, column in table.items() if column.notna().any() or table.empty
+    }
+    if "item" in kept and "rate_bytes_per_s" in kept:
+        kept = bill_for_people(kept)
     names = labels.distinct_labels(kept)
     columns = {
         key if "." in key else names[key]: list(map(labels.typed, column))
         if "." in key
-        else labels.cells(key, column)
+        else labels.cells(key, list(column))
         for key, column in kept.items()
     }
     return pd.DataFrame(columns, table.index)
@@ -44,7 +51,7 @@ def _comparison(table: pd.DataFrame) -> pd.DataFrame:
     names, rows = labels.distinct_labels(found), {}
     for key, row in found.items():
         a, b = (labels.readable(key, row[side]) for side in "ab")
-        if a != b or key == "time_s":
+        if (a != b and key not in OF_THE_DRAWS) or key == "time_s":
             change = labels.readable(key, abs(row["change"]))
             share = "" if pd.isna(row["change_share"]) else f"{row['change_share']:+.1%}"
             name = labels.part_name(key) if row.get("part") else names[key]

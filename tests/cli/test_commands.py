@@ -104,3 +104,19 @@ def test_files_are_written_although_the_output_is_closed_early(
     monkeypatch.setattr("flowmodel.cli.display.Page.__init__", closed)
     cli(command, examples / "ring.yaml", option, name, "--set", "sweep={grid: {seed: [0, 1]}}", status=1)
     assert Path(name).stat().st_size > 0
+
+
+def test_the_commands_that_init_suggests_run_in_a_used_folder(cli, write, few_draws):
+    write("rows of an earlier study\n", "results.csv")
+    for line in cli("init", "second.yaml").stdout.splitlines()[1:]:
+        cli(*line.split()[1:], "--set", "network.routing=spray", "--set", "node.nic_rate=400Gb/s")
+
+
+def test_compare_says_what_it_compares_and_leaves_out_the_count_of_draws(cli, examples):
+    path, hashed = examples / "sibling-rings.yaml", {"network.routing": "ecmp", "seeds": 3}
+    changes = [f"--with={key}={value}" for key, value in hashed.items()]
+    shown = " ".join(cli("compare", path, *changes).stdout.split())
+    assert ", and b is the same with network.routing=ecmp and seeds=3." in shown
+    assert "worst time" in shown and "worst seed" not in shown
+    names = fm.readable(fm.compare(path, fm.load(path, hashed))).index
+    assert "worst time" in names and "worst seed" not in names

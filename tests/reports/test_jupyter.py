@@ -121,3 +121,9 @@ def test_saved_notebooks_are_small_and_clean(path):
     assert outputs
     assert not [each for each in outputs if each["output_type"] == "error" or each.get("name") == "stderr"]
     assert path.stat().st_size < 400_000
+
+
+def test_a_readable_bill_has_its_rates_in_bits():
+    bill = fm.readable(fm.topologies.clos(node="dgx-h100", nodes=2, radix=64).bill_of_materials())
+    assert set(bill["rate"]) == {"400 Gb/s"}
+    assert not any("_" in item for item in bill["item"])
