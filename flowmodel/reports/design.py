@@ -28,7 +28,7 @@ def design_page(result: DesignResult, title: str | None = None) -> str:
     choice, question, sections = result.choice, result.question, []
     for table, heading, columns, sentences in result.blocks():
         pictures = [picture(partial(drawing, result)) for drawing in _PICTURES.get(table, ())]
-        shown = markup.explained_table(columns) if columns else ""
+        shown = markup.scrolling(markup.table(columns)) + markup.explained(columns) if columns else ""
         more = [_every_design(result)] if table == "designs" else pictures[1:]
         sections.append(
             section(heading, *pictures[:1], shown, markup.bullets(sentences) if sentences else "", *more)
