@@ -26,8 +26,10 @@ class Dimensions(NamedTuple):
 
 def is_switchless(fabric: FabricArrays) -> bool:
     """Tell whether the scale-out network has cables, and all of them join a node to a node."""
+    if fabric.network[-1:].tolist() == [SCALE_OUT] and fabric.kind[fabric.tail[-1]] > NIC:
+        return False  # as the last cable of a switched fabric mostly shows
     ends = fabric.tail[fabric.network == SCALE_OUT]
-    return bool(len(ends) and fabric.kind[ends.max()] <= NIC and (fabric.kind[ends] <= NIC).all())
+    return bool(len(ends) and (fabric.kind[ends] <= NIC).all())
 
 
 def grid_places(fabric: FabricArrays) -> Ints | None:
