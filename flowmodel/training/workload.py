@@ -87,7 +87,9 @@ def job_outcome(model: StepModel, job: AnyJob, step: Step, verdict: StepVerdict 
         if isinstance(job, Job) and job.layout is not None:
             chosen = layout_columns(transformer.job)
         seed = network.seed if transformer.job.model.experts else 0
-        summary |= chosen | _untimed.get((transformer.key, seed), lambda: _untimed_summary(transformer, seed))
+        named = "framework" in transformer.job.model_fields_set  # equal jobs may differ in this, and so warn
+        key = transformer.key, seed, named
+        summary |= chosen | _untimed.get(key, lambda: _untimed_summary(transformer, seed))
         warn_of_islands_on_several_sites(transformer.layout, fabric, step.gpus)
     summary |= (verdict or step_verdict(model, step))._asdict()
     solved = [exchange.cost().solved for exchange in step.graph.exchanges]

@@ -64,6 +64,17 @@ def test_a_run_after_others_is_the_run_alone(kind, monkeypatch):
         assert shared.warnings == fresh.warnings
 
 
+@pytest.mark.parametrize("order", [(None, "megatron"), ("megatron", None)])
+def test_only_a_job_that_names_its_framework_is_warned_of_it(order, monkeypatch):
+    monkeypatch.setattr(workload, "_untimed", Memo(64))
+    for framework in order:
+        keys = {"seed": 0, "job.schedule": "zero_bubble"} | (
+            {"job.framework": framework} if framework else {}
+        )
+        warnings = Runner().run(fm.load(BASE, keys)).warnings
+        assert any("cannot launch" in each for each in warnings) == bool(framework)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_draw_is_the_run_under_its_seed(kind, monkeypatch):
     keys = KINDS[kind] | {"node.nic_rate": "25Gb/s"}
