@@ -1,5 +1,6 @@
 """A job's steps beside its own storage traffic, with all of it in one simulator."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from flowmodel.arrays import Floats
 from flowmodel.errors import InputError
 from flowmodel.faults.epochs import Epoch
 from flowmodel.operations.io_contention import IoContention
-from flowmodel.simulation.active import Callback
+from flowmodel.simulation.active import ActiveTransfer, Callback
 from flowmodel.simulation.lockstep import as_one_column
 from flowmodel.simulation.simulator import Simulator
 from flowmodel.simulation.symmetry import reduce_by_symmetry
@@ -30,6 +31,8 @@ from flowmodel.training.evaluators.transfers import (
 from flowmodel.training.step import Step
 
 SAMPLED_STEPS = 3  # beside a write. The rest of it goes on at their pace, if no fault comes or goes in it
+SCALED_STEPS = 8  # to which that rest is scaled down and run instead, if its files do not keep pace together
+_TOGETHER = 0.01  # of the rest, by which its time at the files' mean rates may differ
 MAX_STEPS = 10_000  # beside a write that faults do come or go in
 BRIEF = 1e-3  # of a step: a shorter fault is left out of those samples, which would repeat it
 
@@ -169,7 +172,8 @@ class Interference:
         active = simulator.send(write, lambda: ends_s.append(simulator.now))
         steps: list[Floats] = []
         first, progress, epoch = 0, 0.0, simulator.epoch  # as the sampled steps began
-        repeats = 0.0  # how often the sampled steps fit in the rest of the write
+        later_steps, repeats = list[Floats](), 0.0  # and how often they fit in the rest of the write
+        outlasted = None  # an epoch that the write is known to outlast
         while not ends_s:
             if len(steps) == MAX_STEPS:
                 raise InputError(
@@ -180,21 +184,45 @@ class Interference:
             steps.append(step())
             if simulator.epoch is not epoch:
                 first, progress, epoch = len(steps), simulator.progress(active, exactly=True), simulator.epoch
-            elif not ends_s and len(steps) - first >= SAMPLED_STEPS:
-                done = simulator.progress(active, exactly=True)
-                left = (1 - done) / max(done - progress, 1e-12)
-                end_s = simulator.now + left * float(np.sum(steps[first:]))
-                if epoch is None or end_s <= epoch.end_s:
-                    repeats, ends_s = left, [end_s]
+            elif not ends_s and len(steps) - first >= SAMPLED_STEPS and not (epoch and epoch is outlasted):
+                done, until_s = simulator.progress(active, exactly=True), epoch.end_s if epoch else math.inf
+                sampled, left = steps[first:], (1 - done) / max(done - progress, 1e-12)
+                rest_s = left * float(np.sum(sampled))
+                apart = abs(done - simulator.progress(active)) > _TOGETHER * min(done - progress, 1 - done)
+                if (apart or (epoch and len(epoch.blocked))) and simulator.now + rest_s <= until_s:
+                    share = SCALED_STEPS / max(left * len(sampled), SCALED_STEPS)
+                    sampled, took_s, whole = self._scaled_rest(
+                        simulator, active, share, reading, low_priority
+                    )
+                    left, outlasted = 1 / (share * whole), epoch
+                    rest_s = left * took_s + active.transfer.delay_s
+                if simulator.now + rest_s <= until_s:
+                    later_steps, repeats, ends_s = sampled, left, [simulator.now + rest_s]
         usual = self._among_reads(reading) if reading else StepDelay(0.0, 0.0)
         without, later = self._without_write(reading, usual, len(steps), epoch)
-        beside = np.array(steps)
-        added = beside.sum(axis=0) - without + repeats * (beside[first:] - later).sum(axis=0)
+        added = np.sum(steps, axis=0) - without + repeats * sum(each - later for each in later_steps)
         slowed_s, stalled_s = added.tolist()
         # A loader that keeps up has all its batches ready when the write begins.
         ahead_s = (reading.prefetch - 1) * self._alone_s if reading and not usual.stalled_s else 0.0
         lost_s = slowed_s + max(stalled_s - ahead_s, min(stalled_s, 0.0))
         return BackgroundWrite(ends_s[0], lost_s if lost_s > 1e-9 * ends_s[0] else 0.0)
+
+    def _scaled_rest(
+        self, running: Simulator, write: ActiveTransfer, share: float, reading: Reading | None, low: bool
+    ) -> tuple[list[Floats], float, float]:
+        """Run a share of what each file has left, by itself and in the present epoch.
+
+        Return the steps, the seconds, and how much of its slowest file was written: all, unless it starves.
+        """
+        rest, epoch, ends_s = running.rest(write, share), running.epoch, list[float]()
+        simulator, steps = self._simulator([epoch] if epoch else ()), list[Floats]()
+        step = self._stepper(simulator, reading, int(low), rest)
+        active = simulator.send(rest, lambda: ends_s.append(simulator.now))
+        while not ends_s and len(steps) < 4 * SCALED_STEPS:
+            steps.append(step())
+        if ends_s:
+            return steps, ends_s[0], 1.0
+        return steps, simulator.now, max(1 - float(simulator.left(active).max()), 1e-12)
 
     def _without_write(
         self, reading: Reading | None, usual: StepDelay, steps: int, epoch: Epoch | None

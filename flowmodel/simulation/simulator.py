@@ -27,7 +27,7 @@ from flowmodel.simulation.meter import LinkMeter
 from flowmodel.simulation.network import Network
 from flowmodel.simulation.programs import ProgramRunner
 from flowmodel.simulation.rerouting import joint_moves
-from flowmodel.simulation.transfer import Transfer, link_bits, padded
+from flowmodel.simulation.transfer import Transfer, columns_transfer, link_bits, padded
 from flowmodel.transport.priority import PriorityEngine, ranked
 
 HIGHEST_PRIORITY = 7
@@ -181,6 +181,16 @@ class Simulator:
                 matrix, self._capacity, left * phase.size, None, phase.weight, phase.limit
             )
         return float(through_s - left_s.max()) / transfer.alone_s
+
+    def left(self, active: ActiveTransfer) -> Floats:
+        """Return the share that each column of a transfer's present phase has yet to send."""
+        return self._left(active)[active.phase]
+
+    def rest(self, active: ActiveTransfer, share: float) -> Transfer:
+        """Return a share of what is left of that phase, as a transfer of its own on the present routes."""
+        phase = active.transfer.phases[active.phase]
+        matrix, size = padded(phase.matrix, len(self._capacity)), share * self.left(active) * phase.size
+        return columns_transfer(matrix, self._capacity, size, phase.weight, phase.limit)
 
     def rates(self, active: ActiveTransfer) -> Floats:
         """Return the present bytes/s of each running column of a transfer that is in the engine."""

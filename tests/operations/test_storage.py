@@ -4,6 +4,7 @@ from pytest import approx
 from training import toys
 
 import flowmodel as fm
+from flowmodel.operations import interference
 from flowmodel.storage.store import STORES
 
 FAST = {"read_rate": "1000GB/s", "write_rate": "1000GB/s"}
@@ -137,6 +138,31 @@ def test_a_long_write_of_unequal_files_is_held_up_only_by_the_store():
     found = result({"job": job}, storage=STORE | store, checkpoint={"mode": "async"}).summary
     assert found["checkpoint_write_s"] > 100 * found["time_s"]
     assert found["checkpoint_write_s"] == approx(found["checkpoint_bytes"] / 10e6, rel=1e-3)
+
+
+def test_a_long_write_waits_for_a_dead_host_though_the_store_stays_full():
+    """The host has sent 0.5 s at 25 MB/s of its 3 GB. From 200 s it sends the rest alone, at 100 MB/s."""
+    store = {"network": "training", "total_rate": "100MB/s"}
+    faults = [{"host": "node1", "at_s": 0.5, "until_s": 200}]
+    found = saved(store, {"faults": faults}, mode="async")
+    assert found["checkpoint_write_s"] == approx(200 + (3000 - 12.5) / 100, rel=1e-4)
+
+
+def test_a_long_write_whose_files_the_job_holds_up_unevenly_is_as_if_every_step_were_run(monkeypatch):
+    """At first the store is full whatever the job does. Later only the files that it starves are left."""
+    scenario = {
+        "seed": 57,
+        "node": {"gpu": "h100-sxm", "gpus": 2, "nic_rate": "25Gb/s"},
+        "fabric": {"kind": "clos", "nodes": 8, "nodes_per_leaf": 2, "rails": False, "oversubscription": 4},
+        "job": {"phases": [{"op": "all_reduce", "size": "20MB"}, {"compute": "10ms"}]},
+        "storage": {"preset": "lustre", "network": "training", "total_rate": "2GB/s"},
+        "checkpoint": {"mode": "async", "low_priority": True, "size": "4GB"},
+    }
+    write_s = fm.run(scenario).summary["checkpoint_write_s"]
+    monkeypatch.setattr(interference, "SAMPLED_STEPS", 1000)
+    true_s = fm.run(scenario).summary["checkpoint_write_s"]
+    assert true_s > 1.5 * 4 / 2
+    assert write_s == approx(true_s, rel=0.05)
 
 
 @pytest.mark.parametrize("evaluator", ["quick", "full"])
