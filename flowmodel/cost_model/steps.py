@@ -75,7 +75,8 @@ class Steps:
                 time_s = math.inf
             return time_s, 0 if gpus is None else len(gpus)
 
-        key = job, None if gpus is None else gpus.tobytes(), frozenset(keys or ())
+        given = frozenset(keys or ()), frozenset(job.model_fields_set)  # which a search for a layout heeds
+        key = job, None if gpus is None else gpus.tobytes(), given
         return (solve() if others else self._times.get(key, solve))[0]
 
     def outcome(
