@@ -12,6 +12,7 @@ from flowmodel.designs.goals import Goal
 from flowmodel.designs.question import Question
 from flowmodel.errors import InputError, suggestion
 from flowmodel.outcome import Columns, columns_of
+from flowmodel.overview.tables import bill_for_people
 from flowmodel.scenario import Scenario
 from flowmodel.scenario.loading import check
 from flowmodel.scenario.settings import Settings
@@ -19,7 +20,6 @@ from flowmodel.scenario.writing import scenario_text
 from flowmodel.sweeps.encodings import Row
 from flowmodel.text import check_output, markup, write_text
 from flowmodel.text.files import AnyPath, protecting_inputs
-from flowmodel.units import format_rate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -174,6 +174,7 @@ class DesignResult:
             columns = columns_of(
                 [_READABLY.get(table, lambda row, _: row)(row, self.choice["design"]) for row in rows]
             )
+            columns = bill_for_people(columns) if table == "bill_of_materials" else columns
             shown = {key: columns[key] for key in _SHOWN.get(table, columns) if key in columns}
             if shown or self.sentences.get(table):
                 yield AnswerPart(table, heading, shown, self.sentences.get(table, ()))
@@ -188,18 +189,8 @@ class DesignResult:
         return f"<DesignResult: {'' if self.feasible else 'closest: '}{self.choice['design']}>"
 
 
-def _bill_line(row: Row, _: str) -> Row:
-    rate = row["rate_bytes_per_s"]  # ports are known by their rates in bits
-    return {
-        **row,
-        "item": row["item"].replace("_", " "),
-        "rate_bytes_per_s": rate and format_rate(rate, bits=True),
-    }
-
-
 _READABLY: dict[str, Callable[[Row, str], Row]] = {
     "front": lambda row, _: {**row, "design": row["design"] + " (chosen)" * row["chosen"]},
-    "bill_of_materials": _bill_line,
     "doubts": lambda row, name: {
         **row,
         "best_design": {name: "the same", None: "none"}.get(row["best_design"], row["best_design"]),

@@ -26,7 +26,7 @@ PARTS = ("compute", "communication", "loader", "idle")
 _CAUSES = ("slow_compute", "slow_communication", "stalled_loader", "idle_gpu")
 _ADVICE = (
     "Check the GPUs' clocks and power limits, and that the job's kernels are those of the scenario.",
-    "Run nccl-tests on the job's hosts: `flowmodel.diagnose` without files lists them.",
+    "Run nccl-tests on the job's hosts, if you have not: `flowmodel.diagnose` without files lists them.",
     "The GPU waits for the data loader. Give it more workers, or faster storage.",
     "The GPU waits for its host. Look for synchronization, logging or garbage collection in the step.",
 )

@@ -66,7 +66,8 @@ def queue_outcome(
         summary["deadlines_met_share"] = table["deadline_met"][due].mean()
     link_bytes = queue.neighbours.link_bytes
     return Outcome(
-        f"{len(jobs):,} job{'s' * (len(jobs) > 1)} on {queue.cluster.gpus:,} GPUs under {queue.spec.policy}",
+        f"{len(jobs):,} job{'s' * (len(jobs) > 1)} on {queue.cluster.gpus:,} GPUs "
+        f"under the policy {queue.spec.policy}",
         summary,
         lambda: link_bytes,
         headline=[key for key in _HEADLINE if key in summary],

@@ -67,7 +67,9 @@ def _flat(spec: Spec, where: str) -> Iterator[tuple[str, Any]]:
             yield from [(key, named)] if (named := getattr(value, "name", None)) else _flat(value, key)
         elif isinstance(value, tuple) and value and all(isinstance(each, str) for each in value):
             yield key, f"[{', '.join(value)}]"
-        elif isinstance(value, str | int | float):
+        elif isinstance(
+            value, str | int | float | None
+        ):  # a key that is left open differs from one that is not
             yield key, value
 
 

@@ -31,7 +31,7 @@ MEANINGS = {
     "mean_flow_s": "From a flow's start to its end.",
     "max_slowdown": "The greatest of those ratios.",
     "p99_flow_s": "One flow in a hundred takes longer than this.",
-    "slowdown": "The time divided by the time with the network to itself. 1 is no slowdown.",
+    "slowdown": "The time divided by the time that it would take alone on the cluster. 1 is no slowdown.",
     "mean_slowdown": "The mean of each time divided by the time it would take alone. 1 is no slowdown.",
     "p99_slowdown": "One flow in a hundred takes more than this many times as long as it would alone.",
     "mean_completion_s": "From a job's submission to its end.",

@@ -200,6 +200,14 @@ def test_a_sweep_shows_the_defaults_that_differ(cli, write, tmp_path):
     assert "also differ" not in cli("sweep", write(json.dumps(scenario), "s.json")).stdout
 
 
+def test_a_presets_setting_is_shown_beside_a_point_that_leaves_it_open():
+    plain = {"kind": "clos", "gpus": 24576, "radix": 64}
+    cases = {"meta": {"fabric": "meta-roce-24k"}, "plain": {"fabric": plain}}
+    flows = {"list": [{"src": 0, "dst": 15, "bytes": "1GB"}]}
+    table = fm.sweep({"node": "dgx-h100", "fabric": plain, "flows": flows, "seed": 0}, cases=cases, workers=1)
+    assert table["fabric.core_oversubscription"].fillna(0).round().tolist() == [7, 0]  # Meta's taper
+
+
 def test_a_frameworks_defaults_are_shown():
     job = {"model": "gpt3-125m", "seq_len": 128, "global_batch": 8}
     scenario = {"node": "dgx-h100", "fabric": {"kind": "clos", "nodes": 1}, "job": job}
