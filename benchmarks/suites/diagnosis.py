@@ -125,7 +125,9 @@ def many_logs(routing: str) -> Row:
 def rows() -> Iterator[Row]:
     for routing in ("spray", "adaptive", "ecmp"):
         count = trial(routing)
-        yield Row(f"Of 100 sick clusters, {routing}: every fault named", count["all named"], "")
+        missed = ", ".join(f"{kind} {count[f'missed {kind}']}" for kind in KINDS if count[f"missed {kind}"])
+        case = f"Of 100 sick clusters, {routing}: every fault named"
+        yield Row(case, count["all named"], "", note=missed and f"missed: {missed}")
         yield Row("The same, but for faults that slow no test", count["all that show named"], "", least=95)
         yield Row(f"Of 100 healthy clusters, {routing}: any suspect", count["false alarms"], "", most=2)
     yield from map(many_logs, ("adaptive", "ecmp"))
