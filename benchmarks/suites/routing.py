@@ -23,8 +23,11 @@ UNDER_A_MILLION = ("ethereal", "k_shortest")  # whose many paths a flow would ta
 
 
 def _shift(gpus: int, routing: str) -> float:
-    """Every GPU sends to its peer two pods on, or half the fabric, as a pipeline's stages do."""
-    fabric = clos(nodes=gpus // 8, nodes_per_leaf=32, rails=True, leaves_per_pod=64, core_oversubscription=2)
+    """Every GPU sends to its peer two pods on, as a pipeline's stages do. The least fabric has small pods."""
+    leaves = min(64, gpus // 128)
+    fabric = clos(
+        nodes=gpus // 8, nodes_per_leaf=32, rails=True, leaves_per_pod=leaves, core_oversubscription=2
+    )
     network, src = CollectiveNetwork(fabric, NetworkSpec(routing=routing)), np.arange(gpus)
     return network.plan_sends(src, (src + min(4096, gpus // 2)) % gpus).time(1e8)
 

@@ -25,7 +25,7 @@ from flowmodel.scenario import Scenario
 
 T = TypeVar("T")
 
-_WORTH_A_THREAD_S = 0.005  # a quicker run is mostly Python, in which threads only get in each other's way
+_WORTH_A_THREAD_S = 0.015  # a quicker run is mostly Python, in which threads only get in each other's way
 _WATCHED = 8  # the first draws, whose loads on links are compared
 _TRIES = 16  # draws that may all be cut in two before that is taken for certain
 _KEPT_SOLVES = 2**21  # times the fabric's GPUs
