@@ -163,6 +163,7 @@ def main(names: tuple[str, ...], hold_out: bool, dry_run: bool, out: str | None)
                 if not dry_run:
                     _write(ranges)
                 if out:
+                    Path(out).mkdir(parents=True, exist_ok=True)
                     write_predictions(Path(out, f"{kind.name}.csv"), [result])
 
 
