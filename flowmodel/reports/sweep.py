@@ -93,10 +93,10 @@ def _table(table: pd.DataFrame, ranking: SweepRanking, ranked: list[Row], shown:
     others = _records(rest.sort_values("time_s", kind="stable").head(MAX_ROWS - len(ranked)))
     rows = [*ranked, *({**row, "rank": "does not fit" if "time_s" in row else "failed"} for row in others)]
     differing = ranking.differing
-    keys = ["rank", *ranking.swept, "time_s", "slower_by_share", *differing, *shown]
+    keys = ["rank", *ranking.swept, "time_s", "slower_by_share", *shown, "bottleneck", *differing]
     columns: dict[str, Any] = {
         key: [row.get(key, "" if key in differing and "." in key else None) for row in rows]
-        for key in (*keys, "bottleneck", "error")
+        for key in (*keys, "error")
         if any(key in row for row in rows)
     }
     quantities = {

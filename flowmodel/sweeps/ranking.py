@@ -41,6 +41,8 @@ class SweepRanking:
         self.swept = self._columns[: self._columns.index("time_s")]
         self._first: dict[str, Any] = {}
         self._varying: set[str] = set()
+        self._sometimes_empty: set[str] = set()  # among the columns of settings
+        self._settings = {key for key in self._columns[len(self.swept) :] if "." in key}
         self.on_a_part = 0  # the points whose jobs leave some of the priced cluster unused
         table = np.fromiter(chain.from_iterable(map(self._read, rows())), float).reshape(-1, len(_FIGURES))
         ran = np.flatnonzero(~np.isnan(table[:, 0]))
@@ -58,6 +60,7 @@ class SweepRanking:
     def _read(self, row: Row) -> Iterator[float]:
         if "time_s" in row:
             self.on_a_part += uses_a_part(row)
+            self._sometimes_empty |= self._settings.difference(row)
             for key, value in row.items():
                 if self._first.setdefault(key, value) != value:
                     self._varying.add(key)
@@ -81,7 +84,8 @@ class SweepRanking:
     @property
     def differing(self) -> list[str]:
         """The columns of the settings that differ between the points, and that the sweep does not vary."""
-        later = [key for key in self._columns[len(self.swept) :] if key in self._varying]
+        varying = self._varying | self._sometimes_empty.intersection(self._first)
+        later = [key for key in self._columns[len(self.swept) :] if key in varying]
         chosen = [key for key, setting in CHOSEN.items() if key in later and setting not in self.swept]
         alike = "gpus" in chosen and not self.on_a_part
         return [key for key in chosen if key != "cluster_gpus" or not alike] + [

@@ -195,16 +195,19 @@ def test_a_sweep_shows_the_defaults_that_differ(cli, write, tmp_path):
     for text in (" ".join(said.split()), words((tmp_path / "s.html").read_text())):
         differing = re.search(r"The points also differ in (.*?)\. Part of", text)[1]
         assert {"routing", "technology", "node.gpu", "node.nic_rate"} <= {*re.split(", | and ", differing)}
-        assert re.search(r"planes 1GB [^A-Z]*?spray", text)
+        assert re.search(r"planes 1GB ((?!tree|older|planes).)*?spray", text)
     scenario["sweep"] = {"grid": {"network.routing": ["ecmp", "spray"]}}
     assert "also differ" not in cli("sweep", write(json.dumps(scenario), "s.json")).stdout
 
 
-def test_a_presets_setting_is_shown_beside_a_point_that_leaves_it_open():
+def test_a_presets_setting_is_shown_beside_a_point_that_leaves_it_open(cli, write, tmp_path):
     plain = {"kind": "clos", "gpus": 24576, "radix": 64}
     cases = {"meta": {"fabric": "meta-roce-24k"}, "plain": {"fabric": plain}}
     flows = {"list": [{"src": 0, "dst": 15, "bytes": "1GB"}]}
-    table = fm.sweep({"node": "dgx-h100", "fabric": plain, "flows": flows, "seed": 0}, cases=cases, workers=1)
+    scenario = {"node": "dgx-h100", "fabric": plain, "flows": flows, "seed": 0, "sweep": {"cases": cases}}
+    said = cli("sweep", write(json.dumps(scenario), "s.json"), "--out", "s.csv", "--workers", "1").stdout
+    assert "fabric.core_oversubscription" in said.partition("The points also differ")[2]
+    table = fm.read_sweep(tmp_path / "s.csv")
     assert table["fabric.core_oversubscription"].fillna(0).round().tolist() == [7, 0]  # Meta's taper
 
 
