@@ -108,8 +108,11 @@ def test_files_are_written_although_the_output_is_closed_early(
 
 def test_the_commands_that_init_suggests_run_in_a_used_folder(cli, write, few_draws):
     write("rows of an earlier study\n", "results.csv")
-    for line in cli("init", "second.yaml").stdout.splitlines()[1:]:
-        cli(*line.split()[1:], "--set", "network.routing=spray", "--set", "node.nic_rate=400Gb/s")
+    suggested = [line.split()[1:] for line in cli("init", "second.yaml").stdout.splitlines()[1:]]
+    assert [command[0] for command in suggested] == ["run", "sweep"]
+    for command in suggested:
+        cli(*command, "--set", "network.routing=spray", "--set", "node.nic_rate=400Gb/s")
+    assert Path("results.csv").read_text() == "rows of an earlier study\n"
 
 
 def test_compare_says_what_it_compares_and_leaves_out_the_count_of_draws(cli, examples):
