@@ -67,9 +67,7 @@ def _flat(spec: Spec, where: str) -> Iterator[tuple[str, Any]]:
             yield from [(key, named)] if (named := getattr(value, "name", None)) else _flat(value, key)
         elif isinstance(value, tuple) and value and all(isinstance(each, str) for each in value):
             yield key, f"[{', '.join(value)}]"
-        elif isinstance(
-            value, str | int | float | None
-        ):  # a key that is left open differs from one that is not
+        elif isinstance(value, str | int | float | None):  # an unset key differs from a set one
             yield key, value
 
 
